@@ -69,6 +69,12 @@ def forget_graphs() -> None:
         dynamo.reset_code_caches()
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Ask from outside the trace: inside it, torch 2.11 says True of every compilation."""
+    return torch.compiler.is_exporting()
+
+
 def _op(name: str, schema: str, function: Callable[..., None]) -> Any:
     _library.define(name + schema, tags=[torch.Tag.cudagraph_unsafe])
     _library.impl(name, function, "CompositeExplicitAutograd")
@@ -145,5 +151,5 @@ def trace_layer(
 
 def trace_save(handle: Tensor | None, leaves: list[tuple[str, Tensor]]) -> None:
     """Put the ops that save a user's tensors in the graph."""
-    for name, tensor in () if handle is None or torch.compiler.is_exporting() else leaves:
+    for name, tensor in () if handle is None or is_exporting() else leaves:
         _save_op(handle, tensor.detach(), name)

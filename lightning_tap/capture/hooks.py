@@ -49,7 +49,7 @@ class _LayerHook(Hook):
         compiling = torch.compiler.is_compiling()
         if not compiling and self._layer not in self._listener.due:
             return
-        if compiling and torch.compiler.is_exporting():  # the program must run without us
+        if compiling and compiled.is_exporting():  # the program must run without us
             return
         if self._side == "output" and isinstance(last, Tensor):
             paths: tuple[str, ...] = _BARE
