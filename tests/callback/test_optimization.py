@@ -20,26 +20,11 @@ def fp16(**options):
     return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", **options))]
 
 
-class Scaled(models.Model):
-    def __init__(self, fused):
-        super().__init__()
-        self.fused = fused
-
-    def on_after_backward(self):
-        scale = self.trainer.precision_plugin.scaler.get_scale()
-        self.note("scale", scale)
-        self.note("output_grad", self._kept["head"].grad.float() / scale)
-        self.note("param_grad", self.head.bias.grad / scale)
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=0.01, fused=self.fused)
-
-
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_scale_that_overflows_and_grows_is_taken_out(path, fused, accumulate):
     def fit(*callbacks):
-        model, plugins = Scaled(fused), fp16(init_scale=2.0**19, growth_interval=2)
+        model, plugins = models.Scaled(fused), fp16(init_scale=2.0**19, growth_interval=2)
         options = {"max_epochs": 4, "accumulate_grad_batches": accumulate, "plugins": plugins}
         models.trainer(*callbacks, **options).fit(model, models.loader())
         return model

@@ -20,35 +20,12 @@ def test_each_record_equals_the_twins(path, case):
     twins.record_and_compare(path, twins.CASES[case]())
 
 
-def random_model(choose, shared, depth=0):
-    """A sequence that starts with a new tensor, so that a change in place harms no caller."""
-    fresh = [twins.linear, twins.Turn, twins.Crop, partial(nn.LayerNorm, 6), lambda: shared]
-
-    def inner():
-        return random_model(choose, shared, depth + 1)
-
-    others = [twins.Relu, twins.Double, nn.Identity, nn.Tanh, partial(nn.Dropout, 0.3)]
-    if depth < 2:
-        others += [
-            lambda: twins.Residual(nn.Sequential(inner(), twins.linear())),
-            lambda: twins.Checkpoint(inner(), choose.random() < 0.5),
-        ] * 2
-    pieces = [choose.choice(fresh)()]
-    for _ in range(choose.randrange(1, 5)):
-        piece = choose.choice(fresh + others)()
-        # Backward needs the outputs of these two as they are.
-        if any(isinstance(p, nn.Tanh | twins.Relu) for p in pieces[-1:]):
-            pieces.append(choose.choice(fresh)())
-        pieces.append(piece)
-    return nn.Sequential(*pieces)
-
-
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("seed", range(60))
 def test_random_models(monkeypatch, path, seed):
     if seed % 4 == 0:
         World(monkeypatch, seed)
-    model = random_model(random.Random(seed), twins.linear())
+    model = twins.random_model(random.Random(seed), twins.linear())
     # Checkpoints add a tensor's gradients up in another order than the twin does.
     reordered = any(isinstance(module, twins.Checkpoint) for module in model.modules())
     twins.record_and_compare(path, model, compare=twins.assert_close if reordered else assert_same)

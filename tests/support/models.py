@@ -100,6 +100,23 @@ class Model(Steps, lightning.LightningModule):
     pass
 
 
+class Scaled(Model):
+    """Keeps the gradients of its head with the loss scale taken out."""
+
+    def __init__(self, fused):
+        super().__init__()
+        self.fused = fused
+
+    def on_after_backward(self):
+        scale = self.trainer.precision_plugin.scaler.get_scale()
+        self.note("scale", scale)
+        self.note("output_grad", self._kept["head"].grad.float() / scale)
+        self.note("param_grad", self.head.bias.grad / scale)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, fused=self.fused)
+
+
 def trainer(*callbacks, package=lightning, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saves = any("ModelCheckpoint" in type(callback).__name__ for callback in callbacks)

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import nn
@@ -98,12 +99,16 @@ def oracle(model, layers, x):
 
 
 def assert_close(got, expected, what):
-    torch.testing.assert_close(got, expected.detach(), msg=lambda text: f"{what}: {text}")
+    torch.testing.assert_close(
+        got.cpu(), expected.detach().cpu(), msg=lambda text: f"{what}: {text}"
+    )
 
 
-def record_and_compare(path, model, run_as=lambda model: model, compare=assert_same, layers=None):
+def record_and_compare(
+    path, model, run_as=lambda model: model, compare=assert_same, layers=None, device="cpu"
+):
     """Record two steps of every layer, and compare each record with the oracle's."""
-    x = torch.randn(3, 3, 6, requires_grad=True)
+    x = torch.randn(3, 3, 6, requires_grad=True, device=device)
     layers = layers or [name for name, _ in model.named_modules() if name]
     expected, running = oracle(model, layers, x), run_as(model)
 
@@ -126,6 +131,29 @@ def record_and_compare(path, model, run_as=lambda model: model, compare=assert_s
         assert run[name].index[["step", "call", "repeat"]].tolist() == records, name
         for step, call, _ in records:
             compare(run[name].tensor(step, call=call), tensors[call], f"{name}, call {call}")
+
+
+def random_model(choose, shared, depth=0, nests_reentrant=True):
+    """A sequence that starts with a new tensor, so that a change in place harms no caller."""
+    fresh = [linear, Turn, Crop, partial(nn.LayerNorm, 6), lambda: shared]
+
+    def inner():
+        return random_model(choose, shared, depth + 1, nests_reentrant)
+
+    others = [Relu, Double, nn.Identity, nn.Tanh, partial(nn.Dropout, 0.3)]
+    if depth < 2:
+        others += [
+            lambda: Residual(nn.Sequential(inner(), linear())),
+            lambda: Checkpoint(inner(), choose.random() < 0.5 and (nests_reentrant or not depth)),
+        ] * 2
+    pieces = [choose.choice(fresh)()]
+    for _ in range(choose.randrange(1, 5)):
+        piece = choose.choice(fresh + others)()
+        # Backward needs the outputs of these two as they are.
+        if any(isinstance(p, nn.Tanh | Relu) for p in pieces[-1:]):
+            pieces.append(choose.choice(fresh)())
+        pieces.append(piece)
+    return nn.Sequential(*pieces)
 
 
 def shared(wrap=lambda inner: inner):

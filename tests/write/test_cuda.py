@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap import ActivationTap, DataSaver, Recorder, open_run, transfer
+from lightning_tap import DataSaver, Recorder, open_run, transfer
 from tests.support import models
 from tests.support.checks import assert_same
 from tests.support.stats import assert_stats
@@ -156,14 +156,6 @@ def test_memory_caps_hold(path):
     assert torch.cuda.memory_allocated() == before
     assert 0 < saver.stats.peak_host_bytes <= 64 << 20
     assert_same(open_run(path)["turned"].tensor(3), x.transpose(0, 2).cpu())
-
-
-def test_a_whole_fit_on_the_gpu(path):
-    model = models.Model()
-    tap = ActivationTap(path, rules=models.EVERYTHING)
-    models.trainer(tap, accelerator="gpu", devices=1).fit(model, models.loader())
-    models.assert_run_matches(open_run(path), model.seen)
-    assert tap.stats.peak_device_bytes > 0
 
 
 def test_two_gpus_share_a_run(path):
