@@ -11,7 +11,7 @@ from tests.support.checks import ROOT, run_python
 PACKAGE = ROOT / "lightning_tap"
 LAYERS = [
     *("__main__", "cli", "demo", "__init__", "callback", "capture", "write", "replay", "read"),
-    *("transfer", "format", "store", "config", "errors"),
+    *("transfer", "format", "store", "config", "bars", "errors"),
 ]
 
 

@@ -9,7 +9,7 @@ from ipykernel.kernelspec import install
 from nbclient import NotebookClient
 
 from lightning_tap import DataSaver
-from tests.support.checks import ROOT
+from tests.support.checks import PYTHONPATH, ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SAYS = {
@@ -26,7 +26,7 @@ def execute(monkeypatch, tmp_path):
     install(kernel_name="test", prefix=str(tmp_path))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "share" / "jupyter"))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     Path("empty").mkdir()
@@ -68,8 +68,8 @@ import sys
 sys.modules["ipywidgets"] = None
 import IPython.display
 from lightning_tap import open_run
-from lightning_tap.read import progress
-progress._REDRAW_SECONDS = 0
+from lightning_tap import bars as drawing
+drawing._REDRAW_SECONDS = 0
 bars, update = [], IPython.display.DisplayHandle.update
 IPython.display.DisplayHandle.update = lambda *a, **k: (bars.append(a[1]), update(*a, **k))
 figure = open_run({str(path)!r}).plot("custom")

@@ -6,10 +6,9 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import Progress
 
+from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError
 from lightning_tap.read import summary
 from lightning_tap.read.run import open_run
@@ -68,11 +67,10 @@ def verify(arguments: Namespace) -> int:
     Exits with 1 if any is missing or damaged, and names the streams and steps that it held.
     """
     run = open_run(arguments.run)
-    chunks = sum(map(chunk_count, all_parts(run)))
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Verifying", total=chunks)
-        found = list(problems(run, lambda count: progress.advance(task, count)))
+    parts = all_parts(run)
+    chunks = sum(map(chunk_count, parts))
+    with progress_bar("Verifying", sum(part.entry.stored_bytes for part in parts)) as advance:
+        found = list(problems(run, advance))
     if arguments.json:
         _print_json(path=run.path, chunks=chunks, problems=found)
     elif found:

@@ -15,9 +15,9 @@ import torch
 from rich.filesize import decimal
 from tensordict import TensorDict
 
+from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.read.ahead import THREADS, ahead
-from lightning_tap.read.progress import progress_bar
 from lightning_tap.read.table import Table
 from lightning_tap.store import TEMPORARY, open_store
 

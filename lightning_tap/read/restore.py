@@ -9,10 +9,43 @@ from torch import Tensor, nn
 
 from lightning_tap.errors import ConfigError, NotRecordedError, warn
 from lightning_tap.format.names import without_wrappers
+from lightning_tap.read.run import Run
+from lightning_tap.read.stream import no_such_step
+from lightning_tap.read.structures import beside_optimizer
+
+
+def restore(
+    run: Run,
+    step: int,
+    model: nn.Module | None,
+    optimizers: Sequence[Any],
+    schedulers: Sequence[Any],
+    scaler: Any,
+    rank: int,
+) -> None:
+    """See `Run.restore`."""
+    todo = _Restoration(step)
+    if model is not None:
+        todo.add_model(model, run.state_dict(step))
+    for number, each in enumerate(optimizers):
+        todo.loads.append((each, run.optimizer_state_dict(step, number)))
+    if schedulers:
+        todo.add_schedulers(schedulers, beside_optimizer(run, "schedulers", step))
+    if scaler is not None and scaler.is_enabled():
+        todo.add_scaler(scaler, beside_optimizer(run, "scaler", step))
+    streams = [run[name].select(rank=rank) for name in run if name.startswith("train/rng/")]
+    states = {s.name.rpartition("/")[2]: s.tensor(step) for s in streams if step in s.steps}
+    if not states:
+        steps = streams[0].steps if streams else []
+        lack = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
+        if not todo.loads:
+            raise lack
+        warn(f"A rerun with dropout will differ, since {lack}")
+    todo.carry_out(states)
 
 
 @dataclass
-class Restoration:
+class _Restoration:
     """Collects what to load, so that nothing is changed unless all of it is there."""
 
     step: int

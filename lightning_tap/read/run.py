@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_tap.errors import ConfigError, NotRecordedError, nearest, require_torch, warn
-from lightning_tap.format import tagged
-from lightning_tap.format.names import IN_WINDOW, STRUCTURE, natural_order
-from lightning_tap.read import notebook
+from lightning_tap.format.names import STRUCTURE, natural_order
+from lightning_tap.read import notebook, structures
 from lightning_tap.read.arguments import several
 from lightning_tap.read.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.read.records import Records
-from lightning_tap.read.stream import INCOMPLETE, Stream, no_such_step
+from lightning_tap.read.stream import INCOMPLETE, Stream
 from lightning_tap.read.view import take_view
 from lightning_tap.store import Store, open_store
 
@@ -95,7 +94,9 @@ class Run:
 
     def __getitem__(self, name: str) -> Stream:
         if name not in self._view.parts:
-            name = self._tied_to(name)
+            if not (first := structures.tied_to(self, name)):
+                raise self._no_such_stream(name)
+            name = first
         return Stream(name, self._records_of)
 
     def __contains__(self, name: object) -> bool:
@@ -112,30 +113,18 @@ class Run:
 
     def state_dict(self, step: int, stage: str = "train") -> dict[str, Any]:
         """Return the recorded parameters and buffers that a step's forward pass ran with."""
-        return dict(self._structure("state_dict", stage, step).tensor(step))
+        return dict(structures.stream_at(self, "state_dict", stage, step).tensor(step))
 
     def optimizer_state_dict(self, step: int, optimizer: int = 0) -> dict[str, Any]:
         """Return an optimizer's state from before a step's update, for `load_state_dict`."""
-        stream = self._structure("optimizer", "train", step)
-        optimizers = self._references(stream, step)["optimizers"]
-        if optimizer not in range(len(optimizers)):
-            raise NotRecordedError(
-                f"optimizer={optimizer!r}: write one from 0 to {len(optimizers) - 1}"
-            )
-        chosen = optimizers[optimizer]
-        if not chosen["complete"]:
-            raise NotRecordedError(
-                f"only part of the optimizer's state is recorded at step {step}: read its streams, "
-                "or record 'optimizer' with layers: self and no exclude"
-            )
-        return dict(self._resolve(chosen["state_dict"], step))
+        return structures.optimizer_state(self, step, optimizer)
 
     def batch(self, step: int, rank: int | None = None, stage: str = "train") -> Any:
         """Return a step's batch in its original structure, with None for what was left out.
 
         Without `rank`, it is the batch of the lowest rank that recorded one.
         """
-        stream = self._structure("batch", stage, step)
+        stream = structures.stream_at(self, "batch", stage, step)
         return stream.tensor(
             step, stream.select(step=step).index["rank"][0] if rank is None else rank
         )
@@ -161,26 +150,9 @@ class Run:
             rank: Whose random state to set.
         """
         require_torch("restore")
-        from lightning_tap.read.restore import Restoration
+        from lightning_tap.read.restore import restore
 
-        todo = Restoration(step)
-        if model is not None:
-            todo.add_model(model, self.state_dict(step))
-        for number, each in enumerate(several(optimizer)):
-            todo.loads.append((each, self.optimizer_state_dict(step, number)))
-        if schedulers := several(scheduler):
-            todo.add_schedulers(schedulers, self._beside_optimizer("schedulers", step))
-        if scaler is not None and scaler.is_enabled():
-            todo.add_scaler(scaler, self._beside_optimizer("scaler", step))
-        streams = [self[n].select(rank=rank) for n in self.streams if n.startswith("train/rng/")]
-        states = {s.name.rpartition("/")[2]: s.tensor(step) for s in streams if step in s.steps}
-        if not states:
-            steps = streams[0].steps if streams else []
-            lack = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
-            if not todo.loads:
-                raise lack
-            warn(f"A rerun with dropout will differ, since {lack}")
-        todo.carry_out(states)
+        restore(self, step, model, several(optimizer), several(scheduler), scaler, rank)
 
     def first_nonfinite(self) -> NonFinite | None:
         """Find the first record, in the order of execution, that holds a NaN or an infinity.
@@ -301,42 +273,3 @@ class Run:
         if any(str(stream) == name and self._withheld(stream.stage) for stream in hidden):
             hint = INCOMPLETE
         return NotRecordedError(f"{self.path} has no stream {name!r}: {hint}")
-
-    def _structures(self, kind: str, stage: str) -> list[Stream]:
-        names = (f"{stage}/{STRUCTURE}/{kind}{ending}" for ending in (IN_WINDOW, ""))
-        return [self[name] for name in names if name in self]
-
-    def _structure(self, kind: str, stage: str, step: int) -> Stream:
-        if not (streams := self._structures(kind, stage)):
-            raise NotRecordedError(f"{self.path} has no {kind} in {stage}: add {kind!r} to record")
-        for stream in streams:
-            if step in stream.steps:
-                return stream
-        steps = sorted(s for each in streams for s in each.steps)
-        raise no_such_step(f"the {kind}", step, steps, self._withheld(stage))
-
-    def _beside_optimizer(self, key: str, step: int) -> Any:
-        references = self._references(self._structure("optimizer", "train", step), step)
-        if not references.get(key):
-            raise NotRecordedError(
-                f"step {step} has no state of the {key}: record 'optimizer' with layers: self, "
-                f"and give a Recorder {key}="
-            )
-        return self._resolve(references[key], step)
-
-    def _references(self, structure: Stream, step: int) -> Any:
-        return tagged.loads(self._records_of(structure.name).at(step).array(0).tobytes())
-
-    def _resolve(self, tree: Any, step: int) -> Any:
-        if isinstance(tree, tagged.Reference):
-            return self[tree.stream].tensor(step)
-        return {key: self._resolve(branch, step) for key, branch in tree.items()}
-
-    def _tied_to(self, name: str) -> str:
-        """Find the stream that holds a tied tensor, which is stored under its first key alone."""
-        stage, found, key = str(name).partition("/state_dict/")
-        for structure in self._structures("state_dict", stage) if found else ():
-            references = self._references(structure, structure.steps[-1])
-            if key in references:
-                return str(references[key].stream)
-        raise self._no_such_stream(name)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from lightning_tap.bars import Advance
 from lightning_tap.errors import TapError
 from lightning_tap.format import index, nodes
 from lightning_tap.format.names import OWN
@@ -25,8 +26,8 @@ def chunk_count(part: StoredPart) -> int:
     return part.entry.final_chunks + bool(part.entry.tail_bytes)
 
 
-def problems(run: Run, advance: Callable[[int], None]) -> Iterator[str]:
-    """Yield a message for each bad file. `advance` is told how many more chunks are done."""
+def problems(run: Run, advance: Advance) -> Iterator[str]:
+    """Yield a message for each bad file. `advance` is told of the stored bytes that are done."""
     checked = set[str]()
     for part in all_parts(run):
         segments = part.path.split("/")
@@ -35,7 +36,7 @@ def problems(run: Run, advance: Callable[[int], None]) -> Iterator[str]:
             yield from _failure(part, read_document, part.store, path, "group")
         checked |= groups
         if failures := _failure(part, _check_metadata, part):
-            advance(chunk_count(part))
+            advance(part.entry.stored_bytes)
             yield from failures
         else:
             yield from _check_chunks(part, advance)
@@ -72,10 +73,10 @@ def _compare(array: Array, forms: list[bytes]) -> None:
     raise BadFileError(f"{array.path}/{nodes.METADATA}", "is not what was committed")
 
 
-def _check_chunks(part: StoredPart, advance: Callable[[int], None]) -> Iterator[str]:
-    count = chunk_count(part)
+def _check_chunks(part: StoredPart, advance: Advance) -> Iterator[str]:
+    count, size = chunk_count(part), part.entry.stored_bytes
     for start in range(0, count, _CHUNKS_AT_ONCE):
         numbers = list(range(start, min(count, start + _CHUNKS_AT_ONCE)))
         for failures in each(partial(_failure, part, part.checked_data.decode), numbers):
             yield from failures
-        advance(len(numbers))
+        advance(size * (numbers[-1] + 1) // count - size * start // count)

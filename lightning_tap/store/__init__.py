@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_tap.store.base import TEMPORARY, Bytes, Store
 from lightning_tap.store.failures import without_credentials
-from lightning_tap.store.local import _LocalStore
+from lightning_tap.store.local import LocalStore
 from lightning_tap.store.url import UrlStore
 
 __all__ = ["TEMPORARY", "Bytes", "Store", "open_store", "without_credentials"]
@@ -17,4 +17,4 @@ def open_store(
 ) -> Store:
     """Return the store at a local path or an fsspec URL, which retries for `patience` seconds."""
     text = os.fspath(path).removeprefix("file://")
-    return UrlStore(text, options or {}, patience) if "://" in text else _LocalStore(text)
+    return UrlStore(text, options or {}, patience) if "://" in text else LocalStore(text)

@@ -15,7 +15,7 @@ from lightning_tap.store.base import TEMPORARY, Bytes, Store
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
 
 
-class _LocalStore(Store):
+class LocalStore(Store):
     """Replaces a file by renaming a temporary one, and locks with flock."""
 
     def __init__(self, path: str) -> None:
@@ -71,9 +71,9 @@ class _LocalStore(Store):
             shutil.rmtree(folder)
 
     def for_zarr(self) -> Any:
-        from zarr.storage import LocalStore
+        import zarr.storage
 
-        return LocalStore(self._root, read_only=True)
+        return zarr.storage.LocalStore(self._root, read_only=True)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._root).free

@@ -1,19 +1,12 @@
-"""The end of a writer: when the process ends first, and when the backlog is long."""
+"""The end of a writer, when the process ends first."""
 
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.util import Finalize
 from types import FrameType
-from typing import Self
-
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TimeRemainingColumn
-
-_PATIENCE_SECONDS = 1.0
 
 
 class ExitGuard:
@@ -87,31 +80,3 @@ def sigterm_postponed(wanted: bool) -> Iterator[None]:
 
 def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-class DrainBar:
-    """A progress bar for the backlog, which appears only if that takes a while."""
-
-    def __init__(self, remaining: Callable[[], int], enabled: bool) -> None:
-        self._remaining = remaining
-        self._total = remaining()
-        self._appears = time.monotonic() + _PATIENCE_SECONDS if enabled else float("inf")
-        self._progress: Progress | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def tick(self) -> None:
-        """Show how far the workers have come."""
-        if not self._progress and time.monotonic() > self._appears:
-            columns = ("Writing the backlog", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-            self._progress = Progress(*columns, console=Console(stderr=True))
-            self._progress.add_task("", total=self._total)
-            self._progress.start()
-        if self._progress:
-            self._progress.update(TaskID(0), completed=self._total - self._remaining())
-
-    def __exit__(self, *exception: object) -> None:
-        if self._progress:
-            self.tick()
-            self._progress.stop()

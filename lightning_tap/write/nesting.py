@@ -5,10 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from lightning_tap.format.tagged import named_tuple
+
+_Above = tuple[Any, ...]
+"""The containers around a value."""
 
 
 def children(value: Any) -> list[tuple[str, Any]] | None:
@@ -39,23 +43,29 @@ def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def tensors(value: Any, path: str = "") -> list[tuple[str, Tensor]]:
+def _is_among(value: Any, above: _Above) -> bool:
+    """Say whether a container lies inside itself. torch.compile can't trace the question."""
+    return not torch.compiler.is_compiling() and any(value is other for other in above)
+
+
+def tensors(value: Any, path: str = "", above: _Above = ()) -> list[tuple[str, Tensor]]:
     """List the tensors in a value. A bare tensor has the empty path."""
     if isinstance(value, Tensor):
         return [(path, value)]
-    return [
-        leaf for name, item in children(value) or () for leaf in tensors(item, _join(path, name))
-    ]
+    if not (inside := children(value)) or _is_among(value, above):
+        return []
+    above = (*above, value)
+    return [leaf for name, item in inside for leaf in tensors(item, _join(path, name), above)]
 
 
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, path: str = "", above: _Above = ()) -> Iterator[tuple[str, Any]]:
     """Yield the tensors and the other values. A list without tensors, as of ids, is one leaf."""
-    inside = children(value)
+    inside = None if _is_among(value, above) else children(value)
     if inside is None or (isinstance(value, list | tuple) and not _holds_arrays(value)):
         yield path, value
     else:
         for name, item in inside:
-            yield from leaves(item, _join(path, name))
+            yield from leaves(item, _join(path, name), (*above, value))
 
 
 def replace_leaves(value: Any, new: Mapping[str, object], path: str = "") -> object:
@@ -70,7 +80,9 @@ def replace_leaves(value: Any, new: Mapping[str, object], path: str = "") -> obj
     return tuple(inside.values()) if isinstance(value, tuple) else list(inside.values())
 
 
-def _holds_arrays(value: Any) -> bool:
+def _holds_arrays(value: Any, above: _Above = ()) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return True
-    return any(_holds_arrays(item) for _, item in children(value) or ())
+    if not (inside := children(value)) or _is_among(value, above):
+        return False
+    return any(_holds_arrays(item, (*above, value)) for _, item in inside)

@@ -162,6 +162,7 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: Origin) 
 def _run_to_continue(store: Store, settings: RunSettings, origin: Origin) -> Root | None:
     """Return the run to add to, or None to start afresh; raise if neither is allowed."""
     replacing = settings.mode == "overwrite" and origin.resume_steps is None
+    children = store.children()  # first, or a run that a rival makes meanwhile would be a stranger
     try:
         root = read_root(store)
     except DamageError:
@@ -169,7 +170,7 @@ def _run_to_continue(store: Store, settings: RunSettings, origin: Origin) -> Roo
             return None
         raise
     if root is None:
-        strangers = [n for n in store.children() if n != OWN and not n.endswith(TEMPORARY)]
+        strangers = [n for n in children if n != OWN and not n.endswith(TEMPORARY)]
         if strangers:
             raise ConfigError(
                 f"{store.path} is no lightning-tap run, and is not empty (it holds "

@@ -142,5 +142,8 @@ def _prepare_json(value: Any, name: str, on_unsupported: OnUnsupported) -> Prepa
             "or lists and mappings of them"
         )
 
-    raw = bytearray(tagged.dumps(value, stand_in))
+    try:
+        raw = bytearray(tagged.dumps(value, stand_in))
+    except RecursionError:
+        raise UnstorableError("it holds itself: leave out the entry that points back") from None
     return Prepared(torch.frombuffer(raw, dtype=torch.uint8), True, None, tuple(companions))

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from lightning_tap.bars import bar_if_slow
 from lightning_tap.config.settings import RunSettings, Window
 from lightning_tap.errors import ConfigError, TapError, warn
 from lightning_tap.format.index import Position
@@ -11,7 +12,7 @@ from lightning_tap.store import open_store
 from lightning_tap.write.budget import Budget
 from lightning_tap.write.commit import Committer, Standstill
 from lightning_tap.write.crew import Crew, WriteError
-from lightning_tap.write.ending import DrainBar, ExitGuard, sigterm_postponed
+from lightning_tap.write.ending import ExitGuard, sigterm_postponed
 from lightning_tap.write.flight.windows import SHARE, Windows
 from lightning_tap.write.journal import Journal
 from lightning_tap.write.opening import Origin, open_attempt
@@ -135,9 +136,10 @@ class Writer(Journal):
         self._settle_window(last=True)
         with self._lock:
             self._marker = replace(self._marker, state=state)
-        total = self.stats.bytes_recorded
-        with DrainBar(lambda: total - self._workers.bytes_encoded, self.speaks) as bar:
-            self._crew.wait(self._committer.ask(), bar.tick)
+        total, workers = self.stats.bytes_recorded, self._workers
+        bar = bar_if_slow("Writing the backlog", lambda: total - workers.bytes_encoded, self.speaks)
+        with bar as tick:
+            self._crew.wait(self._committer.ask(), tick)
 
     def _is_interrupted(self) -> bool:
         """Say whether this is a signal handler, run in the middle of a record. SLURM's is one.

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from lightning_tap import Recorder, TapWarning, open_run
+from lightning_tap import ConfigError, DataSaver, Recorder, TapWarning, open_run
 from tests.support.checks import assert_same, assert_same_tree
 
 A, B, C = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
@@ -263,3 +263,25 @@ def test_nor_does_one_inside_a_transform_pass_for_a_plain_one(path):
                     torch.vmap(torch.func.grad(lambda one: model(one).sum()))(x)
     run = open_run(path)
     assert run["train/output/self"].steps == run["train/output_grad/self"].steps == [0, 2]
+
+
+def test_a_container_that_holds_itself_gives_its_tensors_once(path):
+    def looped(x):
+        value = {"x": x, "list": [x + 1]}
+        value["list"].append(value["list"])
+        value["all"] = value
+        return value
+
+    model, x = nn.Sequential(nn.Identity()), torch.ones(2)
+    rule = {"layers": "0", "record": ["output", "batch"], "tensors": "all"}
+    with pytest.warns(TapWarning, match=r"train/batch/(all|list\.1) is not recorded: it holds it"):
+        with Recorder(model, path, **rule) as recorder, recorder.step(looped(x)):
+            model(looped(x))
+    run = open_run(path)
+    assert_same_tree(run.batch(0), {"x": x, "list": [x + 1, None], "all": None})
+    assert [name for name in run if "output" in name] == [
+        "train/output/0@list.0",
+        "train/output/0@x",
+    ]
+    with DataSaver("saved.zarr") as saver, pytest.raises(ConfigError, match="it holds itself"):
+        saver.save(looped(x))

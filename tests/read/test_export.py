@@ -249,12 +249,12 @@ def test_a_killed_export_never_opens_and_can_be_run_again(run, tmp_path):
     code = """
         import os, signal
         from lightning_tap import open_run, store
-        get = store._LocalStore.get
+        get = store.LocalStore.get
         def fatal(self, key):
             if key.endswith("data/c.20.0"):
                 os.kill(os.getpid(), signal.SIGKILL)
             return get(self, key)
-        store._LocalStore.get = fatal
+        store.LocalStore.get = fatal
         open_run("run.zarr").to_memmap("acts", {"old": "x"})
     """
     run_python(code, status=-9)

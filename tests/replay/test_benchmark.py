@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from tests.support.checks import ROOT
+from tests.support.checks import PYTHONPATH, ROOT
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_benchmark_measures_every_target(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     command = [sys.executable, ROOT / "benchmarks/replay.py", "--batches=8", "--rounds=1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     verdicts = re.findall(r"\d\.\d\d +at (?:least|most) [\d.]+ +(yes|NO)", done.stdout)

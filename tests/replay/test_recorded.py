@@ -16,8 +16,8 @@ from tests.support.checks import assert_same
 @pytest.fixture
 def reads(monkeypatch):
     """How often each chunk's file was read."""
-    keys, get = [], store._LocalStore.get
-    monkeypatch.setattr(store._LocalStore, "get", lambda s, key: keys.append(key) or get(s, key))
+    keys, get = [], store.LocalStore.get
+    monkeypatch.setattr(store.LocalStore, "get", lambda s, key: keys.append(key) or get(s, key))
     return lambda stream: Counter(k for k in keys if k.startswith(stream) and "/data/c." in k)
 
 

@@ -15,13 +15,13 @@ from tests.support.checks import run_python
 
 @pytest.fixture
 def chunk_reads(monkeypatch):
-    reads, get = Counter(), store._LocalStore.get
+    reads, get = Counter(), store.LocalStore.get
 
     def counted(self, key):
         reads.update([key] * ("/data/c." in key))
         return get(self, key)
 
-    monkeypatch.setattr(store._LocalStore, "get", counted)
+    monkeypatch.setattr(store.LocalStore, "get", counted)
     return reads
 
 

@@ -15,7 +15,7 @@ from lightning_tap.read import verify
 from lightning_tap.store import open_store
 from lightning_tap.write.ranks import Seat, share_of_cores
 from lightning_tap.write.workers import Staff
-from tests.support.checks import ROOT, assert_same, assert_same_tree, run_python
+from tests.support.checks import PYTHONPATH, assert_same, assert_same_tree, run_python
 from tests.support.ranks import HOST, free_ports
 
 FIT = """
@@ -65,7 +65,7 @@ def test_two_launchers_as_two_nodes_write_one_run_with_uneven_last_batches():
     Path("fit.py").write_text(textwrap.dedent(FIT))
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     command += [f"--master-addr={HOST}", f"--master-port={free_ports(1)[0]}"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1"}
     launchers = [
         subprocess.Popen([*command, f"--node-rank={n}", "fit.py", "ddp", "none"], env=environment)
         for n in range(2)

@@ -7,13 +7,13 @@ from lightning_tap import store
 
 def before_each_write(monkeypatch, action):
     """Call `action(key)` before a file is written."""
-    put = store._LocalStore.put
+    put = store.LocalStore.put
 
     def watched(self, key, *pieces):
         action(key)
         put(self, key, *pieces)
 
-    monkeypatch.setattr(store._LocalStore, "put", watched)
+    monkeypatch.setattr(store.LocalStore, "put", watched)
 
 
 def slow_down(monkeypatch, seconds):

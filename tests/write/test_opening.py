@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from lightning_tap import ConfigError, DataSaver, open_run
+from lightning_tap import ConfigError, DataSaver, open_run, store
 from tests.support.checks import files_of, start_python
 
 
@@ -65,6 +65,21 @@ def test_a_second_saver_in_the_same_process_is_refused(path):
         with pytest.raises(ConfigError, match="being written by another job"):
             DataSaver(path, mode="overwrite")
         saver.save({"x": torch.tensor([1])})
+    assert open_run(path)["x"][:].tolist() == [1]
+
+
+def test_a_run_that_a_rival_makes_during_the_opening_is_named_as_one(monkeypatch, path):
+    get = store.LocalStore.get
+
+    def overtaken(self, key):
+        content = get(self, key)
+        monkeypatch.setattr(store.LocalStore, "get", get)
+        save(path, 1)
+        return content
+
+    monkeypatch.setattr(store.LocalStore, "get", overtaken)
+    with pytest.raises(ConfigError, match="holds a run already"):
+        DataSaver(path)
     assert open_run(path)["x"][:].tolist() == [1]
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_tap.bars import Advance
 from lightning_tap.format import tagged
 from lightning_tap.read.part import StoredPart
-from lightning_tap.read.progress import Advance
 from lightning_tap.read.records import Records
 
 SUMS = np.dtype(

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
+from lightning_tap.bars import progress_bar
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.read import notebook, summary
 from lightning_tap.read.nonfinite import NonFinite
-from lightning_tap.read.progress import progress_bar
 from lightning_tap.read.report import plots
 from lightning_tap.read.report.survey import groups_of, survey, work_of
 from lightning_tap.read.run import Run

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_tap.bars import progress_bar
 from lightning_tap.config import values
 from lightning_tap.errors import ConfigError, DamageError, NotRecordedError, nearest
 from lightning_tap.format.names import StreamName, glob_regex
 from lightning_tap.read.arguments import checked
-from lightning_tap.read.progress import progress_bar
 from lightning_tap.read.report import drawing
 from lightning_tap.read.report.measures import Wanted
 from lightning_tap.read.report.survey import STATS, Survey, groups_of, survey, work_of

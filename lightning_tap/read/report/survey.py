@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_tap.bars import Advance
 from lightning_tap.errors import TapError
 from lightning_tap.format.names import StreamName, natural_order
-from lightning_tap.read.progress import Advance
 from lightning_tap.read.records import Records
 from lightning_tap.read.report.measures import SUMS, Wanted, measure
 from lightning_tap.read.run import Run

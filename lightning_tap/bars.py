@@ -1,8 +1,8 @@
-"""A progress bar for long reads, in a terminal or a notebook, and nowhere else."""
+"""Progress bars, for a terminal or a notebook."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from html import escape
 
 from rich.console import Console
@@ -11,20 +11,46 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 Advance = Callable[[int], None]
 
 _REDRAW_SECONDS = 0.3
+_PATIENCE_SECONDS = 1.0
 
 
 @contextmanager
-def progress_bar(what: str, total_bytes: int, shown: bool = True) -> Iterator[Advance]:
-    """Yield a function that is told how many more bytes are done. The bar goes in the end."""
+def progress_bar(
+    what: str, total_bytes: int, shown: bool = True, stays: bool = False
+) -> Iterator[Advance]:
+    """Yield a function that is told how many more bytes are done.
+
+    The bar goes in the end, and shows in no log file, unless it `stays`.
+    """
     console = Console(stderr=True)
     if shown and console.is_jupyter:
         yield from _in_notebook(what, total_bytes)
         return
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    hidden = not (shown and console.is_terminal)
-    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+    hidden = not (shown and (stays or console.is_terminal))
+    with Progress(*columns, console=console, transient=not stays, disable=hidden) as bar:
         task = bar.add_task(what, total=total_bytes)
         yield lambda count: bar.advance(task, count)
+
+
+@contextmanager
+def bar_if_slow(
+    what: str, bytes_left: Callable[[], int], shown: bool
+) -> Iterator[Callable[[], None]]:
+    """Yield a function to call now and then while waiting. After a second, it shows a bar."""
+    left, appears = bytes_left(), time.monotonic() + _PATIENCE_SECONDS
+    advance: Advance | None = None
+
+    def tick() -> None:
+        nonlocal left, advance
+        if shown and time.monotonic() > appears:
+            advance = advance or bar.enter_context(progress_bar(what, left, stays=True))
+            before, left = left, bytes_left()
+            advance(before - left)
+
+    with ExitStack() as bar:
+        yield tick
+        tick()
 
 
 def _in_notebook(what: str, total: int) -> Iterator[Advance]:
