@@ -29,9 +29,12 @@ A batch on its way to the GPU, through `Uploader`, has these:
 Each batch has device memory of its own, so one that is kept is never overwritten.
 """
 
+import ctypes
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +44,8 @@ from lightning_tap.errors import ConfigError
 
 Forms = Mapping[Any, tuple[torch.dtype, tuple[int, ...]]]
 """For each key of a batch, its dtype and the shape of one row."""
+
+_RELAXED_CAPTURE = 2
 
 
 class Cuda:
@@ -53,6 +58,9 @@ class Cuda:
     def enter_thread(self) -> None:
         """Make this GPU the thread's own, so that it opens no context on another."""
         torch.cuda.set_device(self._device)
+        # By default, a wait or an allocation here would ruin a CUDA graph that training captures.
+        if driver := _driver():
+            driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
 
     def current_stream(self) -> Any:
         if self._device.index is None:
@@ -116,6 +124,15 @@ class Cuda:
     def gather(self, source: Tensor, rows: Tensor) -> Tensor:
         """Queue a gather of rows on the current CUDA stream."""
         return source.index_select(0, rows)
+
+
+@cache
+def _driver() -> ctypes.CDLL | None:
+    """Return NVIDIA's driver, for a call that torch lacks. Under ROCm there is none."""
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
 
 
 def runtime_for(device: torch.device) -> Cuda | None:

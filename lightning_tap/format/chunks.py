@@ -1,24 +1,9 @@
-"""How an array is cut into chunks, and how a chunk is encoded."""
+"""How an array is cut into chunks."""
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-
-import numpy as np
-from crc32c import crc32c
-from numcodecs import blosc
-from numpy.typing import NDArray
-
-from lightning_tap.store import Bytes
-
-_CODECS = {
-    "fast": (b"lz4", 5, blosc.BITSHUFFLE, 0),
-    "small": (b"zstd", 1, blosc.SHUFFLE, 1 << 20),
-}
-_HEADER = struct.Struct("<BBBBIII")
-_STORED_FLAGS = 0x22  # lz4's number, and the bit for "the data follows as it is"
 
 
 @dataclass(frozen=True)
@@ -98,37 +83,3 @@ class Grid:
             number, place = divmod(number, -(-length // step))
             inner.append(place)
         return ".".join(map(str, ("c", number, *reversed(inner))))
-
-
-def encode(content: NDArray[np.uint8], itemsize: int, codec: str) -> list[Bytes]:
-    """Return the pieces of a chunk's file: a Blosc frame, and last its crc32c."""
-    pieces: list[Bytes]
-    if codec == "none":  # a frame that only stores needs no copy of the content
-        size = len(content)
-        header = _HEADER.pack(2, 1, _STORED_FLAGS, itemsize, size, size, size + _HEADER.size)
-        pieces = [header, content.data]
-    else:
-        pieces = [blosc.compress(content, *_CODECS[codec], typesize=itemsize)]
-    checksum = 0
-    for piece in pieces:
-        checksum = crc32c(piece, checksum)
-    return [*pieces, checksum.to_bytes(4, "little")]
-
-
-def decode(file: bytes, content: NDArray[np.uint8]) -> None:
-    """Fill `content` from a chunk's file. A ValueError says what is wrong with the file."""
-    frame = memoryview(file)[:-4]
-    if len(frame) < _HEADER.size or crc32c(frame) != checksum_of(file):
-        raise ValueError("fails its checksum")
-    *_, content_size, _, frame_size = _HEADER.unpack_from(frame)
-    if (content_size, frame_size) != (len(content), len(frame)):
-        raise ValueError("has another size than its array's metadata says")
-    try:
-        blosc.decompress(frame, content)
-    except RuntimeError:
-        raise ValueError("is no Blosc frame") from None
-
-
-def checksum_of(file_end: Bytes) -> int:
-    """Return the checksum with which a chunk's file ends."""
-    return int.from_bytes(file_end[-4:], "little")

@@ -12,7 +12,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from lightning_tap.format import chunks, nodes
+from lightning_tap.format import frames, nodes
 from lightning_tap.store import Store
 
 _CACHED_CHUNKS = 16
@@ -37,7 +37,7 @@ class Committed(NamedTuple):
     def holds(self, number: int, file: bytes, content: NDArray[np.uint8]) -> bool:
         """Say whether a chunk is the committed one. The open one may have grown since."""
         if number < len(self.checksums):
-            return bool(self.checksums[number] == chunks.checksum_of(file))
+            return bool(self.checksums[number] == frames.checksum_of(file))
         return crc32c(content[: self.tail_bytes].data) == self.tail_digest
 
 
@@ -101,7 +101,7 @@ class Array:
         try:
             if (file := self._store.get(key)) is None:
                 raise ValueError("is missing")
-            chunks.decode(file, content)
+            frames.decode(file, content)
             if self.committed and not self.committed.holds(number, file, content):
                 raise ValueError("is not the version that was committed")
         except ValueError as error:

@@ -7,7 +7,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from lightning_tap.format import chunks, index, nodes
+from lightning_tap.format import chunks, frames, index, nodes
 from lightning_tap.format.markers import PartEntry
 from lightning_tap.write.chunker import Part
 from lightning_tap.write.workers import Workers
@@ -41,9 +41,9 @@ class _Table:
         for number, start, stop in grid.cover(first, first + len(flat)):
             chunk = np.full(grid.chunk_size, index.UNKNOWN, np.int64)
             if start:
-                chunks.decode(self._last_chunk, chunk.view(np.uint8))
+                frames.decode(self._last_chunk, chunk.view(np.uint8))
             chunk[start:stop], flat = flat[: stop - start], flat[stop - start :]
-            self._last_chunk = b"".join(chunks.encode(chunk.view(np.uint8), 8, "small"))
+            self._last_chunk = b"".join(frames.encode(chunk.view(np.uint8), 8, "small"))
             self._workers.put(f"{self._path}/{grid.key(number)}", self._last_chunk)
         self.rows += len(rows)
         self.digest = crc32c(rows.data, self.digest)

@@ -9,7 +9,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from lightning_tap.format import chunks, nodes
+from lightning_tap.format import frames, nodes
 from lightning_tap.format.names import OWN
 from lightning_tap.store import Bytes, Store
 from lightning_tap.write.budget import Budget
@@ -98,7 +98,7 @@ class Workers:
             self.bytes_encoded += len(raw) - chunk.written
             self.bytes_written += file_bytes - chunk.file_bytes
         chunk.written, chunk.file_bytes = len(raw), file_bytes
-        chunk.checksum = chunks.checksum_of(pieces[-1])
+        chunk.checksum = frames.checksum_of(pieces[-1])
         chunk.content_digest = digest
 
     def _encode(
@@ -111,25 +111,22 @@ class Workers:
                 f"{part.stream} holds infinities after its cast to {part.dtype.name}, "
                 + _RANGES[part.dtype.name]
             )
-        content = part.dtype.widen(raw)
-        # A commit vouches for an open chunk by its content, since its file will be replaced.
-        digest = 0 if closed else crc32c(content.data)
-        itemsize = part.dtype.stored.itemsize
-        codec = self._codec(chunk)
-        if (size := part.grid.chunk_size * itemsize) > len(content):
-            padded = np.zeros(size, np.uint8)
-            padded[: len(content)] = content
-            content = padded
+        codec, size = self._codec(chunk), part.grid.chunk_size * part.dtype.stored.itemsize
+        pieces, digest = None, 0
+        if closed and codec == "fast" and part.dtype.name == "bfloat16" and 2 * len(raw) == size:
+            pieces = frames.encode_bfloat16(raw)
+        if not pieces:
+            content = part.dtype.widen(raw)
+            # A commit vouches for an open chunk by its content, since its file will be replaced.
+            digest = 0 if closed else crc32c(content.data)
             if len(raw) < chunk.size and codec == "none":
                 codec = "fast"  # or a stream of a few bytes would take a whole chunk on disk
-        pieces = chunks.encode(content, itemsize, codec)
+            pieces = frames.encode(_padded(content, size), part.dtype.stored.itemsize, codec)
+            del content
         if codec != "none" and len(raw) == chunk.size:
             part.ratio = size / sum(map(len, pieces))
-        if self._store.requests > 1:
-            # An upload needs one piece. Joined here, no second copy waits out the request.
-            del content
-            pieces = [b"".join(pieces)]
-        return pieces, digest
+        # An upload needs one piece. Joined here, no second copy waits out the request.
+        return [b"".join(pieces)] if self._store.requests > 1 else pieces, digest
 
     def _codec(self, chunk: Chunk) -> str:
         if self.compression != "auto":
@@ -165,3 +162,11 @@ class Workers:
                 for name in folders:
                     self.make_folder(f"{path}/{name}")
                 self._made.add(path)
+
+
+def _padded(content: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
+    if len(content) == size:
+        return content
+    padded = np.zeros(size, np.uint8)
+    padded[: len(content)] = content
+    return padded

@@ -1,12 +1,14 @@
 """Capture on real hardware, where backward has a thread of its own and graphs can be replayed."""
 
 import random
+from threading import Event
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_tap import Recorder, TapWarning, open_run
+from lightning_tap import DataSaver, Recorder, TapWarning, open_run
+from lightning_tap.write import staging
 from tests.support import twins
 from tests.support.checks import assert_same
 
@@ -82,15 +84,26 @@ def test_a_cuda_graph_of_the_users_gives_a_warning_and_still_replays(path):
     assert_same(stream.tensor(2), last)
 
 
-def test_a_cuda_graph_can_be_captured_while_earlier_records_are_on_their_way(path):
-    x, graphs = torch.zeros(1 << 22, device="cuda"), []
-    with Recorder(nn.Identity(), path, record="batch", device_memory="64MiB") as recorder:
-        for _ in range(20):
-            with recorder.step(x):
-                graphs.append(torch.cuda.CUDAGraph())
-                with torch.cuda.graph(graphs[-1]):
-                    for _ in range(500):
-                        x += 1
-                graphs[-1].replay()
-    stream = open_run(path)["train/batch/0"]
-    assert [stream.read(step).mean() for step in range(20)] == list(range(0, 10000, 500))
+def test_a_download_does_not_ruin_a_cuda_graph_that_is_being_captured(monkeypatch, path):
+    capturing, downloaded, download = Event(), Event(), staging.GpuLane._download
+
+    def in_the_capture(*given):
+        assert capturing.wait(30)
+        try:
+            download(*given)
+        finally:
+            downloaded.set()
+
+    monkeypatch.setattr(staging.GpuLane, "_download", in_the_capture)
+    x, graph = torch.ones(1 << 18, device="cuda"), torch.cuda.CUDAGraph()
+    with DataSaver(path, device_memory="8MiB") as saver:
+        saver.save({"x": x})  # which fills a staging buffer
+        with torch.cuda.graph(graph):
+            x += 1
+            capturing.set()
+            assert downloaded.wait(30)
+            x += 1
+        graph.replay()
+        saver.save({"x": x})
+    stream = open_run(path)["x"]
+    assert [set(stream.read(step)) for step in stream.steps] == [{1}, {3}]

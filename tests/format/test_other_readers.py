@@ -56,6 +56,11 @@ def test_a_bfloat16_run_with_every_kind_and_codec(path):
         with DataSaver(path, mode="append", compression=compression, host_memory="1MiB") as saver:
             saver.save({**tensors, "text": ["a", "b"]})
         expected |= {f"{name}/rank0-attempt{attempt}/data": t for name, t in tensors.items()}
+    wide = torch.randn(2, 600, 768).bfloat16()  # whole chunks, which are never widened in memory
+    with DataSaver(path, mode="append") as saver:
+        for step in wide:
+            saver.save({"wide": step.repeat(4, 1)})
+    expected["wide/rank0-attempt4/data"] = wide.repeat(1, 4, 1).flatten(0, 1).float()
     np.savez("expected.npz", **{key: tensor.numpy() for key, tensor in expected.items()})
     arrays = [file for file in path.rglob("zarr.json") if '"array"' in file.read_text()]
     assert int(run_python(READERS, path, "expected.npz")) == len(arrays)

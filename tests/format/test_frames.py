@@ -1,0 +1,45 @@
+"""The frames that are put together by hand, against Blosc's own decoder."""
+
+import numpy as np
+import pytest
+import torch
+from numcodecs import CRC32C, Blosc, blosc
+
+from lightning_tap import DataSaver, open_run
+from lightning_tap.format import frames
+from lightning_tap.format.dtypes import DType
+from tests.support.checks import assert_same
+
+VALUES = {
+    "normal": lambda count: torch.randn(count).bfloat16(),
+    "mostly zero": lambda count: (torch.randn(count) - 2).relu().bfloat16(),
+    "every pattern": lambda count: torch.arange(count).to(torch.int16).view(torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("threads", [False, True])
+@pytest.mark.parametrize("count", [1 << 15, 40_008, 1 << 17, 768 * 853, 1000 * 1000, 1 << 20])
+@pytest.mark.parametrize("values", VALUES)
+def test_a_frame_of_bfloat16_decodes_as_float32(monkeypatch, values, count, threads):
+    monkeypatch.setattr(blosc, "use_threads", threads)
+    tensor = VALUES[values](count)
+    file = b"".join(frames.encode_bfloat16(tensor.view(torch.uint8).numpy()))
+    decoded = np.frombuffer(Blosc().decode(CRC32C().decode(file)), np.uint16).reshape(-1, 2)
+    assert not decoded[:, 0].any()
+    assert np.array_equal(decoded[:, 1], tensor.view(torch.uint16).numpy())
+
+
+def test_chunks_are_widened_only_if_they_are_odd_small_or_noise(monkeypatch, path):
+    widened, widen = set(), DType.widen
+    monkeypatch.setattr(DType, "widen", lambda s, raw: widened.add(len(raw)) or widen(s, raw))
+    tensors = {
+        "usual": torch.randn(1024, 768).bfloat16(),
+        "noise": torch.randint(1 << 16, (1024, 1024)).to(torch.int16).view(torch.bfloat16),
+        "odd": torch.randn(8, 100_003).bfloat16(),
+        "small": torch.randn(8, 8).bfloat16(),
+    }
+    with DataSaver(path) as saver:
+        saver.save(tensors)
+    assert widened == {tensors[name].nbytes for name in ("noise", "odd", "small")}
+    for name, tensor in tensors.items():
+        assert_same(open_run(path)[name].tensor(0), tensor, name)
