@@ -13,6 +13,7 @@ from lightning_tap.store import Bytes
 
 _CODECS = {
     "fast": (b"lz4", 5, blosc.BITSHUFFLE, 0),
+    "sparse": (b"lz4", 5, blosc.NOSHUFFLE, 0),
     "small": (b"zstd", 1, blosc.SHUFFLE, 1 << 20),
 }
 _HEADER = struct.Struct("<BBBBIII")

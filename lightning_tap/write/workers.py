@@ -18,6 +18,8 @@ from lightning_tap.write.crew import Crew
 
 _POOR_RATIO = 1.3
 _RETRY_EVERY = 32
+_SPARSE = 0.2  # with fewer values than this that are not zero, no shuffle is smaller and faster
+_SAMPLE_EVERY, _LEAST_SAMPLE = 1021, 32  # a prime, so that the sample is of all units
 _RANGES = {
     "float16": "which ends at 65504: write dtype: bfloat16 to keep the range",
     "bfloat16": "which ends at 3.39e38: if the tensor had none, leave dtype out",
@@ -111,7 +113,7 @@ class Workers:
                 f"{part.stream} holds infinities after its cast to {part.dtype.name}, "
                 + _RANGES[part.dtype.name]
             )
-        codec, size = self._codec(chunk), part.grid.chunk_size * part.dtype.stored.itemsize
+        codec, size = self._codec(chunk, raw), part.grid.chunk_size * part.dtype.stored.itemsize
         pieces, digest = None, 0
         if closed and codec == "fast" and part.dtype.name == "bfloat16" and 2 * len(raw) == size:
             pieces = frames.encode_bfloat16(raw)
@@ -128,9 +130,11 @@ class Workers:
         # An upload needs one piece. Joined here, no second copy waits out the request.
         return [b"".join(pieces)] if self._store.requests > 1 else pieces, digest
 
-    def _codec(self, chunk: Chunk) -> str:
+    def _codec(self, chunk: Chunk, raw: NDArray[np.uint8]) -> str:
         if self.compression != "auto":
             return self.compression
+        if chunk.part.dtype.stored.kind == "f" and _is_mostly_zeros(raw, chunk.part.dtype.itemsize):
+            return "sparse"  # a shuffle would scatter each value among the zeros
         poor = 0 < chunk.part.ratio < _POOR_RATIO and chunk.number % _RETRY_EVERY
         return "none" if poor and self.backlog > self._far_behind else "fast"
 
@@ -162,6 +166,11 @@ class Workers:
                 for name in folders:
                     self.make_folder(f"{path}/{name}")
                 self._made.add(path)
+
+
+def _is_mostly_zeros(raw: NDArray[np.uint8], itemsize: int) -> bool:
+    sample = raw.view(f"u{itemsize}")[::_SAMPLE_EVERY]
+    return len(sample) >= _LEAST_SAMPLE and bool(np.count_nonzero(sample) < _SPARSE * len(sample))
 
 
 def _padded(content: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:

@@ -1,4 +1,6 @@
-"""The frames that are put together by hand, against Blosc's own decoder."""
+"""How chunks are compressed. Frames that we put together are checked by Blosc's own decoder."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,3 +45,19 @@ def test_chunks_are_widened_only_if_they_are_odd_small_or_noise(monkeypatch, pat
     assert widened == {tensors[name].nbytes for name in ("noise", "odd", "small")}
     for name, tensor in tensors.items():
         assert_same(open_run(path)[name].tensor(0), tensor, name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_auto_stores_sparse_values_smaller_than_fast_and_dense_ones_alike(dtype):
+    dense = torch.randn(1024, 1024).to(dtype)
+    tensors = {"sparse": (dense - 1.5).relu(), "dense": dense[:128]}
+    sizes = {}
+    for compression in ("auto", "fast"):
+        with DataSaver(compression, compression=compression) as saver:
+            saver.save(tensors)
+        for name, tensor in tensors.items():
+            assert_same(open_run(compression)[name].tensor(0), tensor)
+            files = Path(compression, name).glob("*/data/c.*")
+            sizes[compression, name] = sum(file.stat().st_size for file in files)
+    assert 0 < sizes["auto", "sparse"] < 0.6 * sizes["fast", "sparse"]
+    assert sizes["auto", "dense"] == sizes["fast", "dense"]
