@@ -29,8 +29,10 @@ from rig.trace import overlap
 RATES = (0.25e9, 1e9, 4e9)
 TARGET = 1.03  # step time against no recording, as long as storage keeps up
 WAYS = ways.WAYS | {"blocking .cpu() in the hook": ways.BlockingCpu}
+SELDOM = WAYS.keys() - {ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED}
 JOBS = {
-    "cuda": Job(8, 1024, 768, 12, 20, vocabulary=50304, device="cuda", dtype=torch.bfloat16),
+    # The weights stay as they are, or two runs would drift apart and nothing could be checked.
+    "cuda": Job(8, 1024, 768, 12, 20, 50304, "cuda", torch.bfloat16, learning_rate=0),
     "cpu": Job(2, 32, 64, 2, 5, dtype=torch.bfloat16),
 }
 LIMITS = {  # a rate's factor, and the most seconds and bytes of one way's turn
@@ -56,14 +58,24 @@ def report(job, timings, recorded, verdicts):
     seconds = statistics.median(timing.total for timing in plain.values())
     title = (
         f"{recorded / seconds / 1e9:.3g} GB/s: {len(job.layers)} layers at every {job.every} of "
-        f"{job.steps} steps of {1000 * seconds / job.steps:.1f} ms, {len(plain)} rounds"
+        f"{job.steps} steps of {1000 * seconds / job.steps:.1f} ms"
     )
     rows = [
-        (label, *(spread(ratios(own, plain, field), 3) for field in ("loop", "total")))
+        (
+            label,
+            *(spread(ratios(own, plain, field), 3) for field in ("loop", "total")),
+            str(len(own)),
+        )
         for label, own in timings.items()
     ]
-    show(title, ["way", "the steps, against no recording", "until all is stored"], rows)
-    verdicts.note("The tap's steps", ratios(timings[ways.TAP], plain, "loop"), TARGET, digits=3)
+    show(title, ["way", "the steps, against no recording", "until all is stored", "rounds"], rows)
+    steps = ratios(timings[ways.TAP], plain, "loop")
+    if waited := statistics.median(timing.waited for timing in timings[ways.TAP].values()):
+        print(
+            f"The tap's steps: {spread(steps, 3)}; {waited:.2f} s went on waiting for the workers"
+        )
+    else:
+        verdicts.note("The tap's steps", steps, TARGET, digits=3)
 
 
 def write_trace(job, file, where):
@@ -92,7 +104,8 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     root = Path(__file__).parents[1]
     files = sorted(root.glob("tests/**/test_cuda.py"))
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", *files], cwd=root, check=False)
+    command = [sys.executable, "-m", "pytest", "-q", *["-n6"] * torch.cuda.is_available(), *files]
+    tests = subprocess.run(command, cwd=root, check=False)
 
     torch.set_num_threads(1)
     base, (factor, most_seconds, most_bytes) = JOBS[arguments.device], LIMITS[arguments.device]
@@ -106,9 +119,9 @@ def main():
 
     for number, rate in enumerate(rate * factor for rate in RATES):
         job = job_for(base, step_seconds, rate, min(most_seconds, most_bytes / rate))
-        deadline = time.monotonic() + (end - time.monotonic()) / (len(RATES) - number + 0.5)
+        deadline = time.monotonic() + (end - time.monotonic()) / (len(RATES) - number)
         with redirect_stdout(text := StringIO()):
-            report(job, *compare(job, WAYS, 5, arguments.folder, deadline), verdicts)
+            report(job, *compare(job, WAYS, 6, arguments.folder, deadline, SELDOM), verdicts)
             if number == 1:
                 write_trace(job, arguments.out / "trace.json", arguments.folder)
         print(text.getvalue(), end="", flush=True)

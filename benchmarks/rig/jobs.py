@@ -54,6 +54,7 @@ class Job:
     dtype: torch.dtype = torch.float32
     chosen: tuple[str, ...] = ()
     every: int = 1
+    learning_rate: float = 1e-4
 
     @property
     def layers(self):
@@ -68,7 +69,7 @@ class Job:
         torch.manual_seed(0)
         with torch.device(self.device):
             model = Transformer(self).to(self.dtype)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=self.learning_rate, fused=True)
         windows = _text().unfold(0, self.time + 1, 1)
         batches = windows[torch.randint(len(windows), (self.steps, self.batch))]
         return model, optimizer, batches.to(self.device)

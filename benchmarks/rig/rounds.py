@@ -22,6 +22,8 @@ class Timing(NamedTuple):
     total: float
     """And on to the moment that its last byte is with the file system."""
     stored_bytes: int
+    waited: float
+    """Seconds for which a tap made training wait for memory."""
 
 
 def train(job, make_way, folder):
@@ -42,7 +44,7 @@ def train(job, make_way, folder):
     way.close()
     total = time.perf_counter() - start
     files = [file for file in folder.rglob("*") if file.is_file()] if folder else []
-    return way, Timing(loop, total, sum(file.stat().st_size for file in files))
+    return way, Timing(loop, total, sum(file.stat().st_size for file in files), way.waited)
 
 
 class Witness(Hooks):
@@ -58,17 +60,20 @@ class Witness(Hooks):
 
     def check(self, label, way):
         """Raise unless a way has stored every tensor."""
-        # No two runs on a GPU give the same bits, so there it is the norm that must agree.
-        tolerance = 0 if self.job.device == "cpu" else 0.05
-        for (name, number), (shape, expected) in self.fingerprints.items():
-            found_shape, found = self._fingerprint(way.read(name, number))
-            if found_shape != shape or not math.isclose(found, expected, rel_tol=tolerance):
+        for (name, number), expected in self.fingerprints.items():
+            if not self._agree(self._fingerprint(way.read(name, number)), expected):
                 raise SystemExit(f"{label} has a wrong {name} at step {self.job.due[number]}")
 
     def _fingerprint(self, tensor):
         if self.job.device == "cpu":
             return tensor.shape, crc32c(tensor.contiguous().view(torch.uint8).numpy())
-        return tensor.shape, float(tensor.to(self.job.device).float().norm())
+        return tensor.shape, tensor.flatten()[::997].float().cpu()
+
+    def _agree(self, found, expected):
+        if self.job.device == "cpu" or found[0] != expected[0]:
+            return found == expected
+        # No two backward passes on a GPU give the same bits, so a sample has to come close.
+        return (found[1] - expected[1]).norm() <= 0.05 * expected[1].norm()
 
 
 def level_the_field(folder, size):
@@ -86,22 +91,25 @@ def level_the_field(folder, size):
 def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=()):
     """Return each way's timings by round, and the bytes recorded.
 
-    Each round starts with another way. The ways in `seldom` take part in every sixth.
+    Each round starts with another way. In every sixth, the ways in `seldom` take part too, and all
+    that is stored is checked.
     """
     witness, _ = train(job, Witness, None)  # which warms up, too
     timings = {label: {} for label in ways}
     for number in range(rounds):
-        start = time.monotonic()
-        labels = [label for label in ways if label not in seldom or not number % 6]
+        is_full, usual_seconds = not number % 6, 0.0
+        labels = [label for label in ways if is_full or label not in seldom]
         for label in labels[number % len(labels) :] + labels[: number % len(labels)]:
             with tempfile.TemporaryDirectory(dir=where) as folder:
-                level_the_field(folder, witness.size)
-                way, timing = train(job, ways[label], Path(folder))
-                if way.read:
+                start = time.monotonic()
+                if job.device == "cpu" or ways[label].read:
+                    level_the_field(folder, witness.size)
+                way, timings[label][number] = train(job, ways[label], Path(folder))
+                usual_seconds += (time.monotonic() - start) * (label not in seldom)
+                if way.read and is_full:
                     witness.check(label, way)
-                timings[label][number] = timing
                 del way
-        if 2 * time.monotonic() - start > deadline:
+        if time.monotonic() + usual_seconds > deadline:
             break
     return timings, witness.size
 

@@ -21,6 +21,7 @@ class NoRecording:
     """A way is made, sees each step, and is closed. If it stores, `read` gives a tensor back."""
 
     read = None
+    waited = 0.0
 
     def __init__(self, job, model, folder):
         self.job, self.folder = job, folder
@@ -220,9 +221,12 @@ class Tap(NoRecording):
 
     def close(self):
         self.recorder.close()
+        self.waited = self.recorder.stats.wait_seconds
 
     def read(self, name, number):
         self.run = self.run or open_run(self.folder / "run.zarr")
+        if self.job.device != "cpu":
+            return self.run[f"train/{name}"].tensor(self.job.due[number])
         if name not in self.streams:  # whole, since many small records share a chunk
             stream = self.run[f"train/{name}"]
             assert stream.steps == list(self.job.due)
