@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import nn
-from torch.jit import ScriptModule
 
 from lightning_tap.errors import ConfigError, nearest
 from lightning_tap.format.names import WRAPPERS, glob_regex, without_wrappers
@@ -107,7 +106,7 @@ class Selection:
         first_names: dict[int, str] = {}
         for name in self.names:
             module = layers.by_name[name]
-            if isinstance(module, ScriptModule):
+            if "torch.jit._script.ScriptModule" in _types(module):  # newer versions may lack it
                 raise ConfigError(
                     f"the layer {name or ROOT!r} is TorchScript, which takes no hooks: exclude it, "
                     "and record a layer around it"

@@ -160,7 +160,8 @@ def test_no_tensor_outlives_its_step_and_nothing_outlives_the_run(path):
             assert not [reference for reference in self.watched if reference() is not None]
             hidden = self.blocks(self.stem(batch[0])[None])
             output = self.head(hidden)
-            self.watched = [weakref.ref(t) for t in (hidden, output, output._base)]
+            base = output if output._base is None else output._base  # no view in newer versions
+            self.watched = [weakref.ref(t) for t in (hidden, output, base)]
             self.watched += [weakref.ref(t.untyped_storage()) for t in (hidden, output, batch[0])]
             return output.square().mean()
 

@@ -88,6 +88,7 @@ def test_a_container_is_skipped_or_refused_and_a_shared_layer_is_one_stream(path
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_layer_is_refused_before_the_run_is_made(path):
     model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)))
     with pytest.raises(ConfigError, match="'0' is TorchScript, which takes no hooks: exclude it"):
