@@ -4,8 +4,8 @@
 
 A small transformer trains on one thread. Every way stores the same tensors: the outputs of its
 layers and their gradients. The ways take turns in each round, and a way's clock stops when its last
-byte is with the file system. Then every tensor that it stored is checked. The exit status is 1 if a
-target is missed.
+byte is with the file system. In every sixth round, all that it stored is checked. The exit status
+is 1 if a target is missed.
 """
 
 import argparse
@@ -15,12 +15,12 @@ from dataclasses import replace
 
 import torch
 from rig import jobs, ways
-from rig.rounds import Verdicts, compare, ratios, show, spread
+from rig.rounds import Verdicts, compare, let_memory_cool, level_the_field, ratios, show, spread
 
 JOBS = {"large": jobs.LARGE, "small": jobs.SMALL}
 TARGETS = {"large": 0.75, "small": 0.5}  # of the time that the best torch.save way adds
 LARGE_AGAINST_BLOCKING = 0.25
-ROUNDS = {"large": 18, "small": 5}
+ROUNDS = {"large": 18, "small": 12}
 CLOSE = (ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED, ways.BLOCKING)
 WAYS = ways.WAYS | {
     "lightning-tap, stats": ways.TapStats,
@@ -63,18 +63,21 @@ def report(size, job, timings, recorded, verdicts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--rounds", type=int, help="by default 18 large ones, or 5 small ones")
+    parser.add_argument("--rounds", type=int, help="by default 18 large ones, or 12 small ones")
     parser.add_argument("--steps", type=int, help="by default 20 large ones, or 400 small ones")
     parser.add_argument("--close", action="store_true", help="only the ways nearest to the tap")
+    parser.add_argument("--cold", action="store_true", help="don't warm the page cache for a turn")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     chosen = {label: WAYS[label] for label in (CLOSE if arguments.close else WAYS)}
-    verdicts = Verdicts()
+    verdicts, others = Verdicts(), WAYS.keys() - CLOSE
+    level = let_memory_cool if arguments.cold else level_the_field
     for size in arguments.sizes:
         job = replace(JOBS[size], steps=arguments.steps or JOBS[size].steps)
-        rounds, others = arguments.rounds or ROUNDS[size], WAYS.keys() - CLOSE
-        report(size, job, *compare(job, chosen, rounds, arguments.folder, seldom=others), verdicts)
+        rounds = arguments.rounds or ROUNDS[size]
+        measured = compare(job, chosen, rounds, arguments.folder, seldom=others, level=level)
+        report(size, job, *measured, verdicts)
     return int(verdicts.missed > 0)
 
 

@@ -88,7 +88,12 @@ def level_the_field(folder, size):
             file.write(piece)
 
 
-def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=()):
+def let_memory_cool(folder, size):
+    """The other even start: wait until a virtual machine has handed its free memory back."""
+    time.sleep(3)
+
+
+def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=(), level=level_the_field):
     """Return each way's timings by round, and the bytes recorded.
 
     Each round starts with another way. In every sixth, the ways in `seldom` take part too, and all
@@ -103,7 +108,7 @@ def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=()):
             with tempfile.TemporaryDirectory(dir=where) as folder:
                 start = time.monotonic()
                 if job.device == "cpu" or ways[label].read:
-                    level_the_field(folder, witness.size)
+                    level(folder, witness.size)
                 way, timings[label][number] = train(job, ways[label], Path(folder))
                 usual_seconds += (time.monotonic() - start) * (label not in seldom)
                 if way.read and is_full:
