@@ -3,7 +3,7 @@
     python benchmarks/long_run.py [--gigabytes 100] [--disk 35] [--folder .]
 
 A byte-level language model with one wide ReLU layer trains on one thread. That layer's output and
-input gradient are mostly zeros, so the run fits a disk of a third of its size. Afterwards every
+input gradient are mostly zeros, so the run fits a disk of a tenth of its size. Afterwards every
 chunk is verified, sampled steps are trained again and compared bit for bit, and the run is deleted.
 The exit status is 1 if anything is wrong or misses its target.
 """
