@@ -12,7 +12,10 @@ def is_due(rule: Rule, count: int, batch_idx: int) -> bool:
     """Say whether a rule records a batch."""
     if rule.first_batches is not None and batch_idx >= rule.first_batches:
         return False
-    return count in due_counts(rule, count + 1)[-1:]
+    if rule.at is None:
+        return count in due_counts(rule, count + 1)
+    listed = _LOG if rule.at == "log" else rule.at
+    return bisect_left(listed, count) < bisect_left(listed, count + 1)
 
 
 def times_due(rule: Rule, first: int, stop: int) -> int:
