@@ -69,13 +69,9 @@ def report(job, timings, recorded, verdicts):
         for label, own in timings.items()
     ]
     show(title, ["way", "the steps, against no recording", "until all is stored", "rounds"], rows)
-    steps = ratios(timings[ways.TAP], plain, "loop")
-    if waited := statistics.median(timing.waited for timing in timings[ways.TAP].values()):
-        print(
-            f"The tap's steps: {spread(steps, 3)}; {waited:.2f} s went on waiting for the workers"
-        )
-    else:
-        verdicts.note("The tap's steps", steps, TARGET, digits=3)
+    verdicts.note("The tap's steps", ratios(timings[ways.TAP], plain, "loop"), TARGET, digits=3)
+    waits = spread(timing.waited for timing in timings[ways.TAP].values())
+    print(f"Seconds for which they waited for the workers: {waits}")
 
 
 def write_trace(job, file, where):

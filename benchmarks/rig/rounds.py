@@ -96,23 +96,22 @@ def let_memory_cool(folder, size):
 def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=(), level=level_the_field):
     """Return each way's timings by round, and the bytes recorded.
 
-    Each round starts with another way. In every sixth, the ways in `seldom` take part too, and all
-    that is stored is checked.
+    Each round starts with another way. The ways in `seldom` take part in every sixth.
     """
     witness, _ = train(job, Witness, None)  # which warms up, too
     timings = {label: {} for label in ways}
     for number in range(rounds):
-        is_full, usual_seconds = not number % 6, 0.0
-        labels = [label for label in ways if is_full or label not in seldom]
+        usual_seconds = 0.0
+        labels = [label for label in ways if label not in seldom or not number % 6]
         for label in labels[number % len(labels) :] + labels[: number % len(labels)]:
             with tempfile.TemporaryDirectory(dir=where) as folder:
                 start = time.monotonic()
                 if job.device == "cpu" or ways[label].read:
                     level(folder, witness.size)
                 way, timings[label][number] = train(job, ways[label], Path(folder))
-                usual_seconds += (time.monotonic() - start) * (label not in seldom)
-                if way.read and is_full:
+                if way.read:
                     witness.check(label, way)
+                usual_seconds += (time.monotonic() - start) * (label not in seldom)
                 del way
         if time.monotonic() + usual_seconds > deadline:
             break
