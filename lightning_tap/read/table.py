@@ -26,7 +26,8 @@ class Table:
     """The rows of some streams, less those that `where` drops, as of the moment that it is made.
 
     A block is about one chunk of the widest stream. Rows come by (step, rank, call), or with
-    `as_stored` in the order of that stream's files, so that no chunk belongs to two blocks.
+    `as_stored` in the order of that stream's files, so that no chunk belongs to two blocks. Small
+    chunks share a block, of at most about `block_bytes`.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Table:
         per_sample: str | Collection[str] = (),
         coordinates: bool = False,
         as_stored: bool = False,
+        block_bytes: int = _BLOCK_BYTES,
     ) -> None:
         row_axes = checked("row_axes", row_axes, values.Count)
         per_sample = [per_sample] if isinstance(per_sample, str) else list(per_sample)
@@ -70,7 +72,7 @@ class Table:
 
         # With the numbers that reading works out for each row.
         row_bytes = sum(column.stored_row_bytes for column in columns) + 8 * (3 + 5 * coordinates)
-        self._cuts = self._cut(row_bytes)
+        self._cuts = self._cut(max(1, min(block_bytes, _BLOCK_BYTES) // row_bytes))
         self.block_bytes = max(
             lead.chunk_bytes, int(np.diff(self._cuts).max(initial=0)) * row_bytes
         )
@@ -118,10 +120,9 @@ class Table:
             needs[column] = chunks * column.chunk_bytes
         return {**needs, self._lead: 0} if self._as_stored else needs
 
-    def _cut(self, row_bytes: int) -> Ints:
-        """Return the rows at which the blocks start and end, counting the dropped ones."""
+    def _cut(self, enough: int) -> Ints:
+        """Return the rows at which blocks of about `enough` start and end, dropped ones too."""
         total, cuts = int(self._lead.bounds[-1]), self._lead.cuts()
-        enough = max(1, _BLOCK_BYTES // row_bytes)
         if not len(cuts):
             cuts = np.arange(0, total, enough)
         elif not self._as_stored:  # where ranks take turns, each small record would be a block

@@ -88,7 +88,7 @@ class ReplayLoader:
         self._source: Source
         if not isinstance(data, TensorDictBase) and set(map(type, data.values())) == {Stream}:
             table = Table(
-                data, _mask(data, where), row_axes, per_sample, coordinates, self._shuffle
+                data, _mask(data, where), row_axes, per_sample, coordinates, self._shuffle, cap // 8
             )
             self._source = Recorded(table, cap, self.batch_size, self._shuffle)
         elif per_sample or coordinates or not isinstance(where, str | tuple | None):

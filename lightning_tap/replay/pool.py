@@ -14,6 +14,8 @@ from lightning_tap.read.columns import Ints
 from lightning_tap.read.table import Block
 from lightning_tap.replay.order import Permutation
 
+_NUMBER_BYTES = 56  # five arrays at once in a Permutation, its flags, and the numbers before
+
 
 class Arrivals:
     """Rows as they are decoded, to be taken in any amounts."""
@@ -78,14 +80,21 @@ class Slots:
 
 
 class Pool:
-    """The rows in their slots. `arrived` is the number of the first row that `arrivals` gives."""
+    """The rows in their slots. `arrived` is the number of the first row that `arrivals` gives.
 
-    _AT_ONCE = 1 << 13  # slots, whose numbers take memory too
+    The numbers of the slots are worked out a few at a time, in at most `scratch` bytes.
+    """
 
     def __init__(
-        self, slots: Slots, widths: Mapping[str, int], arrivals: Arrivals, arrived: int
+        self,
+        slots: Slots,
+        widths: Mapping[str, int],
+        arrivals: Arrivals,
+        arrived: int,
+        scratch: int,
     ) -> None:
         self._slots, self._arrivals, self._arrived = slots, arrivals, arrived
+        self._at_once = max(1, scratch // _NUMBER_BYTES)
         self._rows = {k: np.empty((slots.size, width), np.uint8) for k, width in widths.items()}
 
     def take(self, start: int, stop: int, out: Block) -> None:
@@ -93,7 +102,7 @@ class Pool:
         done = 0
         while start + done < stop:
             self._refill(min(self._slots.rows, start + done + self._slots.size))
-            slots = self._slots.leaving(start + done, stop)
+            slots = self._slots.leaving(start + done, min(stop, start + done + self._at_once))
             for name, rows in self._rows.items():
                 # In its default mode, NumPy would gather into a buffer first.
                 rows.take(slots, 0, out[name][done : done + len(slots)], "clip")
@@ -101,7 +110,7 @@ class Pool:
 
     def _refill(self, until: int) -> None:
         while self._arrived < until:
-            slots = self._slots.arriving(self._arrived, min(until, self._arrived + self._AT_ONCE))
+            slots = self._slots.arriving(self._arrived, min(until, self._arrived + self._at_once))
             while len(slots):
                 piece, count = self._arrivals.next(len(slots))
                 for name, rows in piece.items():

@@ -25,6 +25,7 @@ from lightning_tap.replay.sources import Epoch, Fill, Source
 _COPIES = 3  # of a block being decoded: the file, its content, and the rows that are kept
 _MOST_AHEAD = 8
 _BATCHES = 4  # two ahead, one in use, and the one before, which the loop drops only afterwards
+_MOST_OWN = 1 << 20  # a quarter for the numbers of slots, the rest for tables, threads and futures
 
 
 class Recorded(Source):
@@ -40,7 +41,8 @@ class Recorded(Source):
         row_bytes, block = max(1, sum(self._widths.values())), max(1, table.block_bytes)
         self._ahead = min(_MOST_AHEAD, max(1, memory // (8 * _COPIES * block)))
         decoding = (self._ahead * _COPIES + 1) * block
-        free = memory - decoding - min(_BATCHES * batch_size * row_bytes, memory // 4)
+        self._own = min(_MOST_OWN, memory // 8)
+        free = memory - decoding - self._own - min(_BATCHES * batch_size * row_bytes, memory // 4)
         spare = min(memory // 8, free // 2) if shuffle else free
         self._cache = max(0, min(table.cache_wanted(), spare))
         if shuffle:
@@ -62,7 +64,9 @@ class Recorded(Source):
         pieces = self._pieces(blocks, share.first + start, share.first + share.rows, epoch.threads)
         with closing(pieces):
             arrivals = Arrivals(pieces, epoch.left)
-            take = Pool(slots, self._widths, arrivals, start).take if slots else arrivals.take
+            take = arrivals.take
+            if slots:
+                take = Pool(slots, self._widths, arrivals, start, self._own // 4).take
 
             def fill(start: int, stop: int, out: dict[Any, Tensor]) -> None:
                 take(start, stop, {name: _as_bytes(tensor) for name, tensor in out.items()})

@@ -64,7 +64,10 @@ def through_the_pool(rows, size, block, batch, start):
     first = slots.first_needed(start)
     numbers = np.arange(rows, dtype=np.uint8)[:, None]
     blocks = ({"n": numbers[at : at + block]} for at in range(first, rows, block))
-    pool, out = Pool(slots, {"n": 1}, Arrivals(blocks, Event()), first), np.zeros_like(numbers)
+    pool, out = (
+        Pool(slots, {"n": 1}, Arrivals(blocks, Event()), first, scratch=300),
+        np.zeros_like(numbers),
+    )
     for at in range(start, rows, batch):
         pool.take(at, min(rows, at + batch), {"n": out[at : at + batch]})
     return out[start:, 0].tolist()

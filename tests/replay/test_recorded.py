@@ -72,6 +72,16 @@ def test_a_batch_mixes_as_many_chunks_as_the_memory_holds(streams, recording):
     assert ours("512KiB") > ours("256KiB") > 0.7 * ideal((256 << 10) // 264)
 
 
+def peak_of(loader, at_least):
+    """Return the most that an epoch allocates, which must deliver so many bytes."""
+    tracemalloc.start()  # it sees NumPy's arrays and the files, but not the batches
+    try:
+        assert sum(batch.bytes() for batch in loader) > at_least
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_what_is_allocated_stays_under_the_cap(path, shuffle):
     with DataSaver(path, host_memory="4MiB") as saver:
@@ -80,14 +90,19 @@ def test_what_is_allocated_stays_under_the_cap(path, shuffle):
     run, cap = open_run(path), 4 << 20
     given = {"row_axes": 2, "where": "mask", "shuffle": shuffle, "memory": cap, "threads": 8}
     loader = ReplayLoader({"x": run["x"]}, 256, **given)
-    tracemalloc.start()  # it sees NumPy's arrays and the files, but not the batches
-    try:
-        delivered = sum(batch.bytes() for batch in loader)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert delivered > 2 * cap
-    assert peak + 4 * 256 * 512 <= cap
+    assert peak_of(loader, at_least=2 * cap) + 4 * 256 * 512 <= cap
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "batch_size", "cap"),
+    [(True, 1000, 2 << 20), (True, 20_000, 2 << 20), (False, 1000, 1 << 20)],
+)
+def test_the_cap_holds_where_a_row_is_smaller_than_its_numbers(path, shuffle, batch_size, cap):
+    with DataSaver(path, host_memory="256KiB") as saver:
+        for _ in range(200):
+            saver.save({"x": torch.randn(1500, 4)})
+    loader = ReplayLoader({"x": open_run(path)["x"]}, batch_size, shuffle=shuffle, memory=cap)
+    assert peak_of(loader, at_least=2 * cap) + min(4 * batch_size * 16, cap // 4) <= cap
 
 
 def test_too_little_memory_says_how_much_is_enough(path):
