@@ -23,7 +23,7 @@ from torch import nn
 
 from lightning_tap import DataSaver, Recorder, open_run
 
-LAYERS, STEPS = 100, 40
+LAYERS, STEPS, REPEATS = 100, 40, 5
 X = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
 
 
@@ -84,6 +84,8 @@ def microseconds_per_layer(folder, rounds):
 
 class Outcome(NamedTuple):
     seconds: float
+    closing: float
+    """Of those seconds, the ones after the last step."""
     growth: int
     """Of the process, at its highest."""
     late_growth: int
@@ -105,6 +107,7 @@ def save_many(where, streams, steps, rows=4):
                 peak = max(peak, process.memory_info().rss)
                 if step == steps // 2:
                     buffers = saver.stats.peak_host_bytes
+            steps_took = time.perf_counter() - start
         seconds, start = time.perf_counter() - start, time.perf_counter()
         run = open_run(folder)
         assert len(run.streams) == streams
@@ -112,13 +115,38 @@ def save_many(where, streams, steps, rows=4):
         assert run["layer0"].steps == list(range(steps))
         files = sum(file.is_file() for file in Path(folder).rglob("*"))
     late = saver.stats.peak_host_bytes - buffers
-    return Outcome(seconds, peak - before, late, files, saver.stats.bytes_recorded, opening)
+    closing, recorded = seconds - steps_took, saver.stats.bytes_recorded
+    return Outcome(seconds, closing, peak - before, late, files, recorded, opening)
 
 
 def afresh(*arguments):
     """Call `save_many` in a new process, whose memory holds nothing from before."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(save_many, *arguments).result()
+
+
+def measure_growth(where, streams, steps, repeats, verdicts):
+    """Compare a run with one of a tenth of the steps, and that with one of a tenth the streams."""
+    sizes = [(streams, steps), (streams, steps // 10), (streams // 10, steps // 10)]
+    rounds = [[afresh(where, *size) for size in sizes] for _ in range(repeats)]
+    for size, outcomes in zip(sizes, zip(*rounds, strict=True), strict=True):
+        print(
+            f"{size[0]} streams, {size[1]} steps: "
+            f"{spread(one.seconds - one.closing for one in outcomes)} s of steps, "
+            f"{spread(one.closing for one in outcomes)} s to close, {outcomes[0].files} files, "
+            f"{spread((one.growth / 2**20 for one in outcomes), 0)} MiB"
+        )
+    longs = [long for long, _, _ in rounds]
+    verdicts.note(
+        "Growth of the process, over host_memory", [max(o.growth for o in longs) / 2**30], 1
+    )
+    verdicts.note("Time for ten times the steps", [a.seconds / b.seconds for a, b, _ in rounds], 10)
+    verdicts.note(
+        "Time for ten times the streams", [b.seconds / c.seconds for _, b, c in rounds], 10
+    )
+    print(f"Growth for ten times the steps: {spread(a.growth / b.growth for a, b, _ in rounds)}")
+    print(f"Buffers made in the second half: {max(o.late_growth for o in longs) / 1e6:.0f} MB")
+    verdicts.note("Seconds to open the run", [long.open_seconds for long in longs], 0.5)
 
 
 def steps_beside_commits(folder, streams, commits):
@@ -170,15 +198,7 @@ def main():
     if arguments.short:
         return int(verdicts.missed > 0)
 
-    short, long = (afresh(where, streams, count) for count in (steps // 10, steps))
-    few = afresh(where, streams // 10, steps // 10)
-    print(f"{streams} streams, {steps} steps: {long.recorded / 1e9:.1f} GB in {long.seconds:.1f} s")
-    verdicts.note("Growth of the process, over host_memory", [long.growth / 2**30], 1)
-    verdicts.note("Time for ten times the steps", [long.seconds / short.seconds], 10)
-    verdicts.note("Time for ten times the streams", [short.seconds / few.seconds], 10)
-    print(f"Growth for ten times the steps: {long.growth / short.growth:.2f}")
-    print(f"Buffers made in the second half: {long.late_growth / 1e6:.0f} MB")
-    verdicts.note("Seconds to open the run", [long.open_seconds], 0.5)
+    measure_growth(where, streams, steps, min(REPEATS, arguments.rounds), verdicts)
 
     single, wide = (afresh(where, streams // 20, count, 64) for count in (1, steps // 3))
     more_files = (wide.files - single.files) / (wide.recorded / 1e6)

@@ -28,8 +28,11 @@ from rig.trace import overlap
 
 RATES = (0.25e9, 1e9, 4e9)
 TARGET = 1.03  # step time against no recording, as long as storage keeps up
-WAYS = ways.WAYS | {"blocking .cpu() in the hook": ways.BlockingCpu}
-SELDOM = WAYS.keys() - {ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED}
+MOST_SECONDS = 480
+ALWAYS = (ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED)
+# In the order in which they get their first turn. If time runs out, the last ones have none.
+WAYS = dict.fromkeys(ALWAYS) | {"blocking .cpu() in the hook": ways.BlockingCpu} | ways.WAYS
+SELDOM = WAYS.keys() - ALWAYS
 JOBS = {
     # The weights stay as they are, or two runs would drift apart and nothing could be checked.
     "cuda": Job(8, 1024, 768, 12, 20, 50304, "cuda", torch.bfloat16, learning_rate=0),
@@ -67,8 +70,11 @@ def report(job, timings, recorded, verdicts):
             str(len(own)),
         )
         for label, own in timings.items()
+        if own
     ]
     show(title, ["way", "the steps, against no recording", "until all is stored", "rounds"], rows)
+    if left_out := [label for label, own in timings.items() if not own]:
+        print(f"No time was left for {', '.join(left_out)}: raise --seconds")
     verdicts.note("The tap's steps", ratios(timings[ways.TAP], plain, "loop"), TARGET, digits=3)
     waits = spread(timing.waited for timing in timings[ways.TAP].values())
     print(f"Seconds for which they waited for the workers: {waits}")
@@ -93,10 +99,12 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("gpu-results"), help="for the two files")
     parser.add_argument("--folder", help="where to record; by default the temporary folder")
     parser.add_argument("--seconds", type=float, default=400, help="start no round that ends later")
+    parser.add_argument("--rounds", type=int, default=6, help="at most, for each rate")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU: install its CUDA build, or write --device cpu")
-    end = time.monotonic() + arguments.seconds
+    start = time.monotonic()
+    end = start + arguments.seconds
     arguments.out.mkdir(parents=True, exist_ok=True)
     root = Path(__file__).parents[1]
     files = sorted(root.glob("tests/**/test_cuda.py"))
@@ -117,11 +125,13 @@ def main():
         job = job_for(base, step_seconds, rate, min(most_seconds, most_bytes / rate))
         deadline = time.monotonic() + (end - time.monotonic()) / (len(RATES) - number)
         with redirect_stdout(text := StringIO()):
-            report(job, *compare(job, WAYS, 6, arguments.folder, deadline, SELDOM), verdicts)
+            measured = compare(job, WAYS, arguments.rounds, arguments.folder, deadline, SELDOM)
+            report(job, *measured, verdicts)
             if number == 1:
                 write_trace(job, arguments.out / "trace.json", arguments.folder)
         print(text.getvalue(), end="", flush=True)
         table.write_text(table.read_text() + text.getvalue())
+    verdicts.note("Seconds in all", [time.monotonic() - start], MOST_SECONDS, digits=0)
     return int(bool(tests.returncode or (verdicts.missed and base.device == "cuda")))
 
 

@@ -15,9 +15,9 @@ from dataclasses import replace
 
 import torch
 from rig import jobs, ways
-from rig.rounds import Verdicts, compare, let_memory_cool, level_the_field, ratios, show, spread
+from rig.rounds import Verdicts, compare, let_memory_cool, ratios, show, spread, warm_the_cache
 
-JOBS = {"large": jobs.LARGE, "small": jobs.SMALL}
+JOBS = {"large": replace(jobs.LARGE, steps=40), "small": jobs.SMALL}
 TARGETS = {"large": 0.75, "small": 0.5}  # of the time that the best torch.save way adds
 LARGE_AGAINST_BLOCKING = 0.25
 ROUNDS = {"large": 18, "small": 12}
@@ -64,15 +64,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int, help="by default 18 large ones, or 12 small ones")
-    parser.add_argument("--steps", type=int, help="by default 20 large ones, or 400 small ones")
+    parser.add_argument("--steps", type=int, help="by default 40 large ones, or 400 small ones")
     parser.add_argument("--close", action="store_true", help="only the ways nearest to the tap")
-    parser.add_argument("--cold", action="store_true", help="don't warm the page cache for a turn")
+    parser.add_argument("--warm", action="store_true", help="warm the page cache for each turn")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     chosen = {label: WAYS[label] for label in (CLOSE if arguments.close else WAYS)}
     verdicts, others = Verdicts(), WAYS.keys() - CLOSE
-    level = let_memory_cool if arguments.cold else level_the_field
+    level = warm_the_cache if arguments.warm else let_memory_cool
     for size in arguments.sizes:
         job = replace(JOBS[size], steps=arguments.steps or JOBS[size].steps)
         rounds = arguments.rounds or ROUNDS[size]

@@ -88,7 +88,7 @@ def main():
         for label, write in writers.items():
             with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
                 folder = Path(name)
-                rounds.level_the_field(folder, size)
+                rounds.warm_the_cache(folder, size)
                 took, array = timed(partial(write, tensors, steps, folder))
                 seconds[label].append(took)
                 stored[label] = sum(

@@ -21,10 +21,17 @@ def run(name, *arguments):
 
 @pytest.mark.slow
 def test_the_gpu_command_on_a_cpu():
-    run("gpu.py", "--device", "cpu", "--seconds", "0")
+    assert "Seconds in all" in run("gpu.py", "--device", "cpu", "--rounds", "1")
     table = Path("gpu-results/table.txt").read_text()
     assert table.count("blocking .cpu() in the hook") == table.count("The tap's steps") == 3
+    assert "No time" not in table
     assert "aten::linear" in Path("gpu-results/trace.json").read_text()
+
+
+@pytest.mark.slow
+def test_the_breakdown_has_a_line_for_each_stage():
+    lines = run("breakdown.py", "--steps", "8", "--sizes", "small").splitlines()
+    assert sum(line.lstrip().startswith("+ ") for line in lines) == 6
 
 
 @pytest.mark.slow
@@ -51,6 +58,18 @@ def test_a_way_that_stores_a_wrong_value_is_caught(monkeypatch):
 
     with pytest.raises(SystemExit, match="careless has a wrong output/blocks.0.norm1 at step 1"):
         rounds.compare(jobs.Job(2, 4, 8, 1, steps=2), {"careless": Careless}, 1)
+
+
+def test_after_the_deadline_only_the_main_ways_end_their_round(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    import gpu
+    from rig import jobs, rounds
+
+    job = jobs.Job(2, 4, 8, 1, steps=2)
+    timings, size = rounds.compare(job, gpu.WAYS, 6, deadline=0, seldom=gpu.SELDOM)
+    assert {way: list(own) for way, own in timings.items() if own} == {w: [0] for w in gpu.ALWAYS}
+    gpu.report(job, timings, size, rounds.Verdicts())
+    assert "No time was left for blocking .cpu() in the hook, blocking" in capsys.readouterr().out
 
 
 def test_overlap_counts_the_time_that_copies_share_with_any_kernel(monkeypatch):

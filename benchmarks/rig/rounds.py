@@ -26,6 +26,14 @@ class Timing(NamedTuple):
     """Seconds for which a tap made training wait for memory."""
 
 
+def train_step(way, model, optimizer, text):
+    with way.step():
+        optimizer.zero_grad()
+        way.note(loss := model(text))
+        loss.backward()
+        optimizer.step()
+
+
 def train(job, make_way, folder):
     """Return the closed way, and its timing."""
     model, optimizer, batches = job.build()
@@ -34,11 +42,7 @@ def train(job, make_way, folder):
     start = time.perf_counter()
     way = make_way(job, model, folder)
     for text in batches:
-        with way.step():
-            optimizer.zero_grad()
-            way.note(loss := model(text))
-            loss.backward()
-            optimizer.step()
+        train_step(way, model, optimizer, text)
     job.synchronize()
     loop = time.perf_counter() - start
     way.close()
@@ -76,27 +80,28 @@ class Witness(Hooks):
         return (found[1] - expected[1]).norm() <= 0.05 * expected[1].norm()
 
 
-def level_the_field(folder, size):
-    """Write twice so many bytes and delete them, which gives every way the same start.
+def let_memory_cool(folder, size):
+    """Give every way the start that a long recording has, which never gets freed memory back.
 
-    A virtual machine hands free memory back to its host, and then writes several times as slowly
-    into that. So a way would gain by running just after another's files were deleted.
+    A virtual machine hands free memory to its host within seconds, and then writes several times as
+    slowly into that. So a way would gain by running just after another's files were deleted.
     """
+    time.sleep(min(3, size / 1e8))
+
+
+def warm_the_cache(folder, size):
+    """The other even start, which makes storage seem fast: write and delete twice so many bytes."""
     piece = bytes(1 << 21)
     with tempfile.TemporaryFile(dir=folder) as file:
         for _ in range(2 * size // len(piece)):
             file.write(piece)
 
 
-def let_memory_cool(folder, size):
-    """The other even start: wait until a virtual machine has handed its free memory back."""
-    time.sleep(3)
+def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=(), level=None):
+    """Return each way's timings by round, and the bytes recorded. `level` precedes each turn.
 
-
-def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=(), level=level_the_field):
-    """Return each way's timings by round, and the bytes recorded.
-
-    Each round starts with another way. The ways in `seldom` take part in every sixth.
+    Each round starts with another way. The ways in `seldom` take part in every sixth, and get no
+    turn after the deadline. No further round begins that would end after it.
     """
     witness, _ = train(job, Witness, None)  # which warms up, too
     timings = {label: {} for label in ways}
@@ -104,15 +109,17 @@ def compare(job, ways, rounds, where=None, deadline=math.inf, seldom=(), level=l
         usual_seconds = 0.0
         labels = [label for label in ways if label not in seldom or not number % 6]
         for label in labels[number % len(labels) :] + labels[: number % len(labels)]:
+            start = time.monotonic()
+            if label in seldom and start > deadline:
+                continue
             with tempfile.TemporaryDirectory(dir=where) as folder:
-                start = time.monotonic()
-                if job.device == "cpu" or ways[label].read:
+                if level:
                     level(folder, witness.size)
                 way, timings[label][number] = train(job, ways[label], Path(folder))
                 if way.read:
                     witness.check(label, way)
-                usual_seconds += (time.monotonic() - start) * (label not in seldom)
                 del way
+            usual_seconds += (time.monotonic() - start) * (label not in seldom)
         if time.monotonic() + usual_seconds > deadline:
             break
     return timings, witness.size
