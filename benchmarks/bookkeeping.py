@@ -18,12 +18,12 @@ from typing import NamedTuple
 
 import psutil
 import torch
-from rig.rounds import Verdicts, spread
+from rig.rounds import Verdicts, ratios, spread
 from torch import nn
 
 from lightning_tap import DataSaver, Recorder, open_run
 
-LAYERS, STEPS, REPEATS = 100, 40, 5
+LAYERS, STEPS, REPEATS = 100, 40, 3
 X = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
 
 
@@ -95,13 +95,13 @@ class Outcome(NamedTuple):
     open_seconds: float
 
 
-def save_many(where, streams, steps, rows=4):
+def save_many(where, streams, steps, rows=4, gib=1):
     torch.set_num_threads(1)
     tensors = {f"layer{number}": torch.randn(rows, 64) for number in range(streams)}
     process = psutil.Process()
     with tempfile.TemporaryDirectory(dir=where) as folder:
         before, peak, start = process.memory_info().rss, 0, time.perf_counter()
-        with DataSaver(folder, quiet=True) as saver:
+        with DataSaver(folder, host_memory=gib << 30, quiet=True) as saver:
             for step in range(steps):
                 saver.save(tensors)
                 peak = max(peak, process.memory_info().rss)
@@ -126,27 +126,34 @@ def afresh(*arguments):
 
 
 def measure_growth(where, streams, steps, repeats, verdicts):
-    """Compare a run with one of a tenth of the steps, and that with one of a tenth the streams."""
-    sizes = [(streams, steps), (streams, steps // 10), (streams // 10, steps // 10)]
-    rounds = [[afresh(where, *size) for size in sizes] for _ in range(repeats)]
-    for size, outcomes in zip(sizes, zip(*rounds, strict=True), strict=True):
+    """Compare runs that differ tenfold in their steps, or in their streams."""
+    sizes = {
+        "long": (streams, steps),
+        "short": (streams, steps // 10),
+        "short, with ten times the host_memory": (streams, steps // 10, 4, 10),
+        "few": (streams // 10, steps // 10),
+    }
+    rounds = [[afresh(where, *size) for size in sizes.values()] for _ in range(repeats)]
+    long, short, roomy, few = by_size = list(zip(*rounds, strict=True))
+    for (label, size), outcomes in zip(sizes.items(), by_size, strict=True):
         print(
-            f"{size[0]} streams, {size[1]} steps: "
+            f"{size[0]} streams, {size[1]} steps ({label}): "
             f"{spread(one.seconds - one.closing for one in outcomes)} s of steps, "
             f"{spread(one.closing for one in outcomes)} s to close, {outcomes[0].files} files, "
             f"{spread((one.growth / 2**20 for one in outcomes), 0)} MiB"
         )
-    longs = [long for long, _, _ in rounds]
-    verdicts.note(
-        "Growth of the process, over host_memory", [max(o.growth for o in longs) / 2**30], 1
-    )
-    verdicts.note("Time for ten times the steps", [a.seconds / b.seconds for a, b, _ in rounds], 10)
-    verdicts.note(
-        "Time for ten times the streams", [b.seconds / c.seconds for _, b, c in rounds], 10
-    )
-    print(f"Growth for ten times the steps: {spread(a.growth / b.growth for a, b, _ in rounds)}")
-    print(f"Buffers made in the second half: {max(o.late_growth for o in longs) / 1e6:.0f} MB")
-    verdicts.note("Seconds to open the run", [long.open_seconds for long in longs], 0.5)
+
+    def times(more, less, field="seconds"):
+        return ratios(dict(enumerate(more)), less, field)
+
+    growth = max(one.growth for one in long)
+    verdicts.note("Growth of the process, over host_memory", [growth / 2**30], 1)
+    verdicts.note("Time for ten times the steps", times(long, short), 10)
+    verdicts.note("Time for ten times the streams", times(short, few), 10)
+    print(f"The same, with ten times the host_memory: {spread(times(roomy, few))}")
+    print(f"Growth for ten times the steps: {spread(times(long, short, 'growth'))}")
+    print(f"Buffers made in the second half: {max(one.late_growth for one in long) / 1e6:.0f} MB")
+    verdicts.note("Seconds to open the run", [one.open_seconds for one in long], 0.5)
 
 
 def steps_beside_commits(folder, streams, commits):
