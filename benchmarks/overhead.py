@@ -40,17 +40,14 @@ def report(size, job, timings, recorded, verdicts):
     step = statistics.median(timing.total for timing in plain.values()) / job.steps
     title = (
         f"{size}: {2 * len(job.layers)} tensors and {recorded / job.steps / 1e6:.1f} MB in a step "
-        f"of {1000 * step:.1f} ms; {job.steps} steps"
+        f"of {1000 * step:.1f} ms; {job.steps} steps; median (quartiles)"
     )
-    rows = [
-        (label, spread(ratios(own, plain)), f"{own[0].stored_bytes / recorded:.2f}", str(len(own)))
-        for label, own in timings.items()
-    ]
-    show(
-        title,
-        ["way", "time against no recording: median (quartiles)", "size on disk", "rounds"],
-        rows,
-    )
+    rows = []
+    for label, own in timings.items():
+        # Over all rounds, since `auto` compresses less in those where the worker falls behind.
+        on_disk = spread(timing.stored_bytes / recorded for timing in own.values())
+        rows.append((label, spread(ratios(own, plain)), on_disk, str(len(own))))
+    show(title, ["way", "time against no recording", "size on disk", "rounds"], rows)
     saves = (ways.THREADED, ways.BLOCKING)
     best = min(saves, key=lambda label: statistics.median(ratios(timings[label], plain)))
     what = "What the tap adds, over what {} adds".format

@@ -10,7 +10,7 @@ import argparse
 import statistics
 import tempfile
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -83,7 +83,7 @@ def main():
     writers = {c: partial(with_saver, c) for c in ("auto", "fast", "small", "none")}
     writers["TensorStore"] = partial(with_tensorstore, chunks)
 
-    seconds, stored, reading = {label: [] for label in writers}, {}, []
+    seconds, stored, reading = defaultdict(list), defaultdict(list), []
     for _ in range(arguments.rounds):
         for label, write in writers.items():
             with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
@@ -91,9 +91,8 @@ def main():
                 rounds.warm_the_cache(folder, size)
                 took, array = timed(partial(write, tensors, steps, folder))
                 seconds[label].append(took)
-                stored[label] = sum(
-                    file.stat().st_size for file in folder.rglob("*") if file.is_file()
-                )
+                files = (file for file in folder.rglob("*") if file.is_file())
+                stored[label].append(sum(file.stat().st_size for file in files))
                 for key, tensor in tensors.items():
                     assert (array(key)[:].reshape(steps, *tensor.shape) == tensor.numpy()).all()
                 if label == "fast":
@@ -110,7 +109,7 @@ def main():
             label,
             f"{size / statistics.median(times) / 1e9:.2f}",
             rounds.spread(speeds(label)),
-            f"{stored[label] / size:.2f}",
+            f"{statistics.median(stored[label]) / size:.2f}",
         )
         for label, times in seconds.items()
     ]
