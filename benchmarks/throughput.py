@@ -91,8 +91,7 @@ def main():
                 rounds.warm_the_cache(folder, size)
                 took, array = timed(partial(write, tensors, steps, folder))
                 seconds[label].append(took)
-                files = (file for file in folder.rglob("*") if file.is_file())
-                stored[label].append(sum(file.stat().st_size for file in files))
+                stored[label].append(rounds.bytes_in(folder))
                 for key, tensor in tensors.items():
                     assert (array(key)[:].reshape(steps, *tensor.shape) == tensor.numpy()).all()
                 if label == "fast":

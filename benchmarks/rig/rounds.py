@@ -26,6 +26,10 @@ class Timing(NamedTuple):
     """Seconds for which a tap made training wait for memory."""
 
 
+def bytes_in(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
 def train_step(way, model, optimizer, text):
     with way.step():
         optimizer.zero_grad()
@@ -47,8 +51,7 @@ def train(job, make_way, folder):
     loop = time.perf_counter() - start
     way.close()
     total = time.perf_counter() - start
-    files = [file for file in folder.rglob("*") if file.is_file()] if folder else []
-    return way, Timing(loop, total, sum(file.stat().st_size for file in files), way.waited)
+    return way, Timing(loop, total, bytes_in(folder) if folder else 0, way.waited)
 
 
 class Witness(Hooks):
