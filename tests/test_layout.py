@@ -10,8 +10,20 @@ from tests.support.checks import ROOT, run_python
 
 PACKAGE = ROOT / "lightning_tap"
 LAYERS = [
-    *("__main__", "cli", "demo", "__init__", "callback", "capture", "write", "replay", "read"),
-    *("transfer", "format", "store", "config", "bars", "errors"),
+    *(
+        "__main__",
+        "cli",
+        "demo",
+        "__init__",
+        "callback",
+        "capture",
+        "write",
+        "tensors",
+        "sink",
+        "replay",
+        "read",
+    ),
+    *("transfer", "format", "store", "config", "bars", "cleanup", "errors"),
 ]
 
 

@@ -29,6 +29,7 @@ class TrainerCall:
         path = trainers.run_path(trainer, settings, progress)
         ranks = trainers.ranks(trainer)
         writer = Writer(path, settings, ranks, origin, plan.windows())
+        writer.open()
         self.session = Session(plan, writer, progress, self._stages)
         self._metrics = Metrics(trainer, settings.name, writer)
         self._automatic = trainer.lightning_module.automatic_optimization

@@ -17,7 +17,7 @@ from lightning_tap.capture.progress import Progress
 from lightning_tap.config.settings import tap_settings
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import warn
-from lightning_tap.write import nesting
+from lightning_tap.tensors import nesting
 from lightning_tap.write.opening import new_run_id
 from lightning_tap.write.stats import Stats
 

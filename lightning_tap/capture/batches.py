@@ -9,7 +9,7 @@ from torch import nn
 from lightning_tap.capture.outlet import Outlet
 from lightning_tap.capture.plan import Target
 from lightning_tap.format.tagged import Reference
-from lightning_tap.write import nesting
+from lightning_tap.tensors import nesting
 
 
 def record_batch(outlet: Outlet, targets: Sequence[Target], batch: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_tap.capture import compiled
 from lightning_tap.capture.observe import never_compiled
-from lightning_tap.write import nesting
+from lightning_tap.tensors import nesting
 
 _BARE = ("",)
 

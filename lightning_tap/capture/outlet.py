@@ -14,8 +14,8 @@ from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning, warn
 from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName
-from lightning_tap.write import values
-from lightning_tap.write.shards import is_sharded
+from lightning_tap.tensors import values
+from lightning_tap.tensors.shards import is_sharded
 from lightning_tap.write.streams import Form, StreamWriter
 from lightning_tap.write.writer import Writer
 
@@ -93,7 +93,7 @@ class Outlet:
             self.streams[key] = self._writer.stream(StreamName(*key[:3]), form), target
         stream = self.streams[key][0]
         try:
-            axis = rule.batch_axis if stream.form.layout == "batch" and kind != "rng" else 0
+            axis = rule.batch_axis if stream.spec.layout == "batch" and kind != "rng" else 0
             if rule.reduce:
                 axis = _axis_after(rule.reduce, value, axis)
                 value, scale = reduce(rule.reduce, value, scale)
@@ -103,7 +103,7 @@ class Outlet:
                 self._writer.put(stream, value, call, repeat, scale)
             else:
                 prepared = values.prepare(value, str(stream.name), self._note_stand_in(key[:3]))
-                values.put(self._writer, stream, prepared, call, repeat, scale)
+                values.record(self._writer, stream, prepared, call, repeat, scale)
         except values.UnstorableError as error:
             self.refuse(kind, name, str(error))
         except (TapError, TapWarning):

@@ -22,7 +22,7 @@ from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import UNKNOWN, Position
 from lightning_tap.read.arguments import several
-from lightning_tap.write import nesting
+from lightning_tap.tensors import nesting
 from lightning_tap.write.opening import new_run_id
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.stats import Stats
@@ -77,6 +77,7 @@ class Recorder:
             raise ConfigError(f"recording {needy[0]!r} needs the optimizer: add optimizers=[...]")
         origin = progress.origin(resume is not None, new_run_id())
         writer = Writer(path, checked, ranks, origin, plan.windows())
+        writer.open()
         self._session = Session(plan, writer, progress, STAGES)
         self._session.watch_training(self._given, own_loop=True)
         self._handle = compiled.register(self.save)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_tap.capture.stats import stats
 from lightning_tap.config.reductions import Reduction
-from lightning_tap.write.shards import is_sharded
-from lightning_tap.write.values import UnstorableError
+from lightning_tap.tensors.shards import is_sharded
+from lightning_tap.tensors.values import UnstorableError
 
 _KEEP_DTYPE = {"min": torch.amin, "max": torch.amax}
 _IN_FLOAT: dict[str, Callable[..., Tensor]] = {

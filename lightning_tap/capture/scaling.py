@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_tap.capture.calls import after_backward
 from lightning_tap.capture.observe import Undo, observe
-from lightning_tap.write import nesting
+from lightning_tap.tensors import nesting
 
 
 class LossScale:

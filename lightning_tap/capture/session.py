@@ -21,7 +21,7 @@ from lightning_tap.capture.states import Optimization, States
 from lightning_tap.capture.updates import Unclipped, UpdateWatch, parameters_of
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import Position
-from lightning_tap.write import nesting
+from lightning_tap.tensors import nesting
 from lightning_tap.write.writer import Writer
 
 _STATE_KINDS = {"state_dict", "optimizer", "rng"}
@@ -62,7 +62,7 @@ class Session:
         except BaseException:
             self.close(failed=True)
             raise
-        if self.writer.speaks:
+        if self.writer.verbose:
             reports.print_start(plan, stages, writer)
 
     def _attach(self, stages: Sequence[str]) -> None:
@@ -238,7 +238,7 @@ class Session:
             self.writer.close(failed)
         if self.writer.has_failed:
             return
-        if self.writer.speaks:
+        if self.writer.verbose:
             reports.print_end(self.writer, self._coverage.seconds())
         if not failed:
             resumed = self.writer.opening.attempt > 0

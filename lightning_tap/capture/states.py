@@ -18,7 +18,7 @@ from lightning_tap.capture.scaling import beside, left_in_gradients
 from lightning_tap.capture.updates import Unclipped, parameters_of
 from lightning_tap.errors import warn
 from lightning_tap.format.tagged import Reference
-from lightning_tap.write import shards
+from lightning_tap.tensors import shards
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,18 @@ class Journal(ABC):
     def stream(self, name: StreamName, form: Form) -> StreamWriter:
         """Return a stream to put records in."""
         with self._lock:
-            return self._streams.get(name, form)
+            stream = self._streams.get(name, form)
+            stream.journal = self
+            return stream
+
+    def next_step(self, stage: str) -> int:
+        """Return the number that the stage's next step gets."""
+        return self.next_steps.get(stage, 0)
+
+    def append_many(self, streams: Any, values: Any, repeat: int = 0) -> list[int]:
+        """Append a value to each stream, and return the positions of those refused."""
+        pairs = enumerate(zip(streams, values, strict=True))
+        return [i for i, (stream, value) in pairs if not stream.append(value, 0, repeat)]
 
     def begin_step(self, stage: str, step: int, position: Position, in_window: bool) -> None:
         """Begin a step. `in_window` says that its stage has a flight recorder."""
@@ -125,7 +136,7 @@ class Journal(ABC):
             with self._lock:
                 if not self.is_open:
                     return
-                if self._windows and stream.form.window:
+                if self._windows and stream.spec.window:
                     numbers, self._order = (call, repeat, self._order), self._order + 1
                     return self._windows.hold(stream, tensor, scale, signature, numbers)
                 route = stream.route

@@ -8,7 +8,7 @@ from lightning_tap.config.settings import SaverSettings, validate
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
-from lightning_tap.write import nesting, values
+from lightning_tap.tensors import nesting, values
 from lightning_tap.write.opening import Origin
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.stats import Stats
@@ -38,6 +38,7 @@ class DataSaver:
         self._streams: dict[str, StreamWriter] = {}
         self._closed = False
         self._writer = Writer(checked.path, checked, ranks, Origin())
+        self._writer.open()
 
     @property
     def path(self) -> str:
@@ -65,7 +66,7 @@ class DataSaver:
         writer.begin_step("", step, Position())
         for stream, value in records.items():
             if isinstance(value, values.Prepared):
-                values.put(writer, stream, value)
+                values.record(writer, stream, value)
             elif not writer.put_as_last(stream, value, 0, 0):
                 writer.put(stream, value)
         writer.end_step()

@@ -21,3 +21,7 @@ class Stats:
     """The most that staging buffers took, on all GPUs together."""
     backlog_bytes: int = 0
     """The size of the full chunks that wait for a worker now."""
+    storage_wait_seconds: float = 0.0
+    """The part of `wait_seconds` in which compressing and writing were behind."""
+    device_wait_seconds: float = 0.0
+    """The part of `wait_seconds` in which the CPU had merely run ahead of a busy GPU."""

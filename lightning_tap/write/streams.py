@@ -16,6 +16,8 @@ from lightning_tap.format.dtypes import DTYPES, DType
 from lightning_tap.format.names import StreamName, part_name
 from lightning_tap.format.parts import PartInfo, Shard
 from lightning_tap.format.stats import STATS_FIELDS
+from lightning_tap.sink import StreamSpec
+from lightning_tap.tensors.values import is_dense
 from lightning_tap.write.budget import Budget
 from lightning_tap.write.chunker import Part
 from lightning_tap.write.staging import Lane
@@ -24,15 +26,7 @@ from lightning_tap.write.workers import Workers
 _CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Form:
-    """How a stream's tensors are stored."""
-
-    row_axes: int = 1
-    layout: str = "batch"
-    cast: str | None = None
-    reduce: str | None = None
-    window: Window | None = None
+Form = StreamSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +52,23 @@ class StreamWriter:
     """
 
     name: StreamName
-    form: Form
+    spec: Form
+    journal: Any = None
     route: Route | None = None
     recorded_bytes: int = 0
     open_parts: dict[tuple[Any, ...], Part] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
+
+    def append(self, value: Any, call: int = 0, repeat: int = 0, scale: Any = None) -> bool:
+        if scale is None and self.journal.put_as_last(self, value, call, repeat):
+            return True
+        if is_dense(value):
+            self.append_dense(value, call, repeat, scale)
+        return is_dense(value)
+
+    def append_dense(self, tensor: Any, *details: Any) -> None:
+        with torch.utils._python_dispatch._disable_current_modes():
+            self.journal.put(self, tensor, *details)
 
 
 class Streams:
@@ -111,8 +117,8 @@ class Streams:
         """
         shape, given, device, scaled, shard, is_json = signature
         shape = tuple(shape)
-        dtype = None if is_json else stored_dtype(signature, stream.form).name
-        folded = 1 if is_json else min(stream.form.row_axes, len(shape))
+        dtype = None if is_json else stored_dtype(signature, stream.spec).name
+        folded = 1 if is_json else min(stream.spec.row_axes, len(shape))
         key = (dtype, len(shape), device, shard)
         old = stream.open_parts.get(key)
         if old:
@@ -126,7 +132,7 @@ class Streams:
             with self._lock:
                 block_size = old.block_size if old else self._budget.claim_chunk(size)
                 part = self._open(stream, dtype, shape, folded, shard, block_size)
-            part.is_cast = bool(stream.form.cast) and dtype not in (None, _name(given))
+            part.is_cast = bool(stream.spec.cast) and dtype not in (None, _name(given))
             stream.route = None
             stream.open_parts[key] = part
             if old:
@@ -163,9 +169,9 @@ class Streams:
         block_size: int,
     ) -> Part:
         name = part_name(self._rank, self._attempt, len(stream.parts))
-        layout = "shard" if shard else stream.form.layout
-        how = stream.form.reduce
-        fields = STATS_FIELDS if how == "stats" else ()
+        layout = "shard" if shard else stream.spec.layout
+        how = stream.spec.reduce
+        fields = stream.spec.fields or (STATS_FIELDS if how == "stats" else ())
         info = PartInfo(self._rank, self._attempt, dtype, layout, folded, shard, how, fields)
         blocks, submit = self._budget.chunks, self._workers.submit
         stream.parts.append(Part(stream.name, name, info, shape, block_size, blocks, submit))

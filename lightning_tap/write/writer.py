@@ -33,12 +33,24 @@ class Writer(Journal):
         origin: Origin,
         windows: Sequence[Window] = (),
     ) -> None:
+        self._given = path, settings, ranks, origin, windows
+        self.is_open = self.has_failed = False
+
+    def fail(self, error: BaseException) -> None:
+        """Stop recording, because a device failed."""
+        self._guarded(lambda: self._crew.wait(self._committer.ask()))
+        self._crew.fail(error)
+        self._guarded(self._crew.check)
+
+    def open(self) -> None:
+        """Start the attempt and the threads."""
+        path, settings, ranks, origin, windows = self._given
         self._store = store = open_store(path, settings.storage_options, settings.stall_seconds)
         self.path = store.path
         self.opening = opening = open_attempt(store, settings, ranks, origin)
         self.has_failed = self._is_inherited = False
         self._settings = settings
-        self.speaks = ranks.rank == 0 and not settings.quiet
+        self.verbose = ranks.rank == 0 and not settings.quiet
 
         host_memory = int(settings.host_memory * (1 - SHARE)) if windows else settings.host_memory
         staff = Staff.choose(store, settings.workers, opening.cores, host_memory)
@@ -137,7 +149,9 @@ class Writer(Journal):
         with self._lock:
             self._marker = replace(self._marker, state=state)
         total, workers = self.stats.bytes_recorded, self._workers
-        bar = bar_if_slow("Writing the backlog", lambda: total - workers.bytes_encoded, self.speaks)
+        bar = bar_if_slow(
+            "Writing the backlog", lambda: total - workers.bytes_encoded, self.verbose
+        )
         with bar as tick:
             self._crew.wait(self._committer.ask(), tick)
 

@@ -21,7 +21,7 @@ from lightning_tap.config.settings import Rule
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.index import Position
-from lightning_tap.write import nesting
+from lightning_tap.tensors import nesting
 from lightning_tap.write.writer import Writer
 
 STEPS = 2

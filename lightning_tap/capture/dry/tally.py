@@ -24,14 +24,14 @@ class Tally:
     path = ""
     opening = Opening("", 0)
     is_open = True
-    speaks = has_failed = False
+    verbose = has_failed = False
 
     def __init__(self) -> None:
         self.records: dict[StreamName, list[Noted]] = {}
         self.next_steps: dict[str, int] = {}
 
     def stream(self, name: StreamName, form: Form) -> StreamWriter:
-        return StreamWriter(name, form)
+        return StreamWriter(name, form, self)
 
     def begin_step(self, stage: str, step: int, position: Position, in_window: bool) -> None:
         self.records = {name: noted for name, noted in self.records.items() if name.stage != stage}
@@ -47,7 +47,7 @@ class Tally:
         shard: object = None,
         is_json: bool = False,
     ) -> None:
-        dtype = stored_dtype((tensor.shape, tensor.dtype, None, scale is not None), stream.form)
+        dtype = stored_dtype((tensor.shape, tensor.dtype, None, scale is not None), stream.spec)
         size = tensor.numel() * dtype.itemsize
         noted = Noted(tuple(tensor.shape), None if is_json else dtype.name, size)
         self.records.setdefault(stream.name, []).append(noted)

@@ -55,7 +55,7 @@ class Alarm:
             for tape in step.tapes.values()
             for record in tape.records
             if record.stream.name.kind.endswith("_grad")
-            and not (record.stream.form.reduce or record.stream.form.cast == "float16")
+            and not (record.stream.spec.reduce or record.stream.spec.cast == "float16")
         ]
         if not all(h.dtype.all_finite(piece) for h in held for piece in h.pieces()):
             self._gradient_is_bad = True

@@ -75,13 +75,13 @@ class Windows:
         numbers: tuple[int, int, int],
     ) -> None:
         """Copy a record. `numbers` are its call, repeat and order."""
-        step, window = self._current(), stream.form.window
+        step, window = self._current(), stream.spec.window
         assert window
         if not (tape := step.tapes.get(window)):
             tape = Tape(window, step.number, step.stage, step.step, self._position)
             step.tapes[window] = tape
             self._recent.append(tape)
-        dtype = stored_dtype(signature, stream.form)
+        dtype = stored_dtype(signature, stream.spec)
         size = tensor.numel() * dtype.itemsize
         start, tape.size = tape.size, tape.size + size + -size % ALIGNMENT
         while not step.is_too_large and len(tape.blocks) * self._block_size < tape.size:

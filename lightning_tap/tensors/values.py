@@ -13,11 +13,10 @@ from lightning_tap.errors import TapError
 from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.parts import Shard
-from lightning_tap.write import shards
-from lightning_tap.write.copying import PLAIN_TYPES
-from lightning_tap.write.streams import StreamWriter
-from lightning_tap.write.writer import Writer
+from lightning_tap.sink import RecordSink, StreamSink
+from lightning_tap.tensors import shards
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DTYPES = frozenset(getattr(torch, name) for name in DTYPES if hasattr(torch, name))
 
 OnUnsupported = Callable[[str], None] | None
@@ -66,9 +65,9 @@ def prepare(value: Any, name: str, on_unsupported: OnUnsupported = None) -> Prep
     return _prepare_json(value, name, on_unsupported)
 
 
-def put(
-    writer: Writer,
-    stream: StreamWriter,
+def record(
+    sink: RecordSink,
+    stream: StreamSink,
     value: Prepared,
     call: int = 0,
     repeat: int = 0,
@@ -77,12 +76,12 @@ def put(
     """Record a prepared value. `scale` divides the floating-point tensors in it."""
     for ending, companion, row_axes in value.companions:
         name = replace(stream.name, name=stream.name.name + ending)
-        other = writer.stream(name, replace(stream.form, row_axes=row_axes))
-        put(writer, other, companion, call, repeat, scale)
+        other = sink.stream(name, replace(stream.spec, row_axes=row_axes))
+        record(sink, other, companion, call, repeat, scale)
     tensor = value.tensor
     if not (tensor.is_floating_point() or tensor.is_complex()):
         scale = None
-    writer.put(stream, tensor, call, repeat, scale, value.shard, value.is_json)
+    stream.append_dense(tensor, call, repeat, scale, value.shard, value.is_json)
 
 
 def _prepare_tensor(tensor: Tensor, name: str) -> Prepared:
@@ -102,9 +101,9 @@ def _prepare_tensor(tensor: Tensor, name: str) -> Prepared:
         sparse = tensor.to_sparse_coo()
         # Not coalesced: that would wait for the GPU, and add in an order of its own.
         parts = {"@indices": sparse._indices().T, "@values": sparse._values()}
-        record = tagged.Sparse(tuple(tensor.shape), *(tagged.Reference(name + e) for e in parts))
+        layout = tagged.Sparse(tuple(tensor.shape), *(tagged.Reference(name + e) for e in parts))
         companions = tuple((ending, Prepared(part), 1) for ending, part in parts.items())
-        return replace(_prepare_json(record, name, None), companions=companions)
+        return replace(_prepare_json(layout, name, None), companions=companions)
     if shards.is_dtensor(tensor):
         return _prepare_shard(tensor)
     return Prepared(tensor)

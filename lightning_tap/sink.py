@@ -1,0 +1,135 @@
+"""`RecordSink`: all that the code which captures values knows about where they go.
+
+The writer implements it, with the flight recorder behind the streams that have a window, and so
+does the dry run.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_tap.config.settings import Window
+from lightning_tap.format.dtypes import DTYPES, DType
+from lightning_tap.format.index import Position
+from lightning_tap.format.names import StreamName
+from lightning_tap.format.parts import Shard
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    """How a stream's tensors are stored."""
+
+    row_axes: int = 1
+    layout: str = "batch"
+    cast: str | None = None
+    reduce: str | None = None
+    window: Window | None = None
+    fields: tuple[str, ...] = ()
+    """For a record that is a vector of statistics, the name of each entry."""
+
+
+class StreamSink(Protocol):
+    """One stream. Its records belong to the step that began last, even if that has ended."""
+
+    name: StreamName
+    spec: StreamSpec
+
+    @property
+    def recorded_bytes(self) -> int:
+        """The size of the tensors that it has taken."""
+
+    def append(
+        self,
+        value: Any,
+        call: int = 0,
+        repeat: int = 0,
+        scale: Tensor | None = None,
+    ) -> bool:
+        """Copy a plain, dense tensor as one record, divided by `scale`. Any thread may call this.
+
+        For any other value, record nothing and return False: `tensors.values` turns those into
+        dense tensors.
+        """
+
+    def append_dense(
+        self,
+        tensor: Tensor,
+        call: int,
+        repeat: int,
+        scale: Tensor | None,
+        shard: Shard | None = None,
+        is_json: bool = False,
+    ) -> None:
+        """As `append`, for a tensor that `tensors.values` has made dense. It may be a subclass."""
+
+
+class Download(Protocol):
+    """A few numbers on their way from a device to the host."""
+
+    def result(self) -> NDArray[np.float32] | None:
+        """Return them, or None if they have not arrived. They have after a flush or a close."""
+
+
+class RecordSink(Protocol):
+    """Takes the records of one rank, step by step."""
+
+    @property
+    def is_open(self) -> bool:
+        """False once it is closed or has failed. It then ignores records."""
+
+    def stream(self, name: StreamName, spec: StreamSpec) -> StreamSink:
+        """Return a stream, which is made on first use."""
+
+    def expect_streams(self, count: int) -> None:
+        """Say how many streams there will be, so that memory is shared out evenly."""
+
+    def next_step(self, stage: str) -> int:
+        """Return the number that the stage's next step gets."""
+
+    def begin_step(
+        self, stage: str, step: int, position: Position, in_window: bool = False
+    ) -> None:
+        """Begin a step. `in_window` says that its stage has a flight recorder."""
+
+    def end_step(self, partial: bool = False) -> None:
+        """End the step, if one is under way. `partial` says that an exception ended it."""
+
+    def append_many(
+        self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
+    ) -> list[int]:
+        """Append a value to each stream, with few kernels. Return the positions of those refused."""
+
+    def download(self, numbers: Tensor) -> Download:
+        """Start to copy a small tensor to the host as float32, without waiting for its device."""
+
+    def watch(self, number: Tensor, is_loss: bool) -> None:
+        """Show the flight recorder a loss, or a number that is finite if the gradients are."""
+
+    def note_loss_scale(self) -> None:
+        """Note that a loss scaler is at work, whose overflows are no sign of trouble."""
+
+    def trigger(self, reason: str) -> bool:
+        """Have the flight recorder dump the steps around the latest; False if it has none."""
+
+    def fail(self, error: BaseException) -> None:
+        """Stop recording, because a device failed or ran out of memory.
+
+        The finished steps are committed, and the step under way is not. Then this raises or warns,
+        as `on_error` says.
+        """
+
+
+@cache
+def stored_dtype(dtype: torch.dtype, is_scaled: bool, cast: str | None) -> DType:
+    """Return the dtype that a tensor has after its one copy."""
+    if cast and dtype.is_floating_point:
+        return DTYPES[cast]
+    if is_scaled:
+        dtype = torch.promote_types(dtype, torch.float32)
+    return DTYPES[str(dtype).removeprefix("torch.")]
