@@ -13,7 +13,7 @@ from lightning_tap.capture.session import Session
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import warn
 from lightning_tap.format.index import UNKNOWN, Position
-from lightning_tap.write.opening import Origin
+from lightning_tap.write.opening import ResumeInfo
 from lightning_tap.write.writer import Writer
 
 
@@ -21,7 +21,12 @@ class TrainerCall:
     """Tells a session of a trainer's steps."""
 
     def __init__(
-        self, trainer: Any, plan: Plan, settings: TapSettings, progress: Progress, origin: Origin
+        self,
+        trainer: Any,
+        plan: Plan,
+        settings: TapSettings,
+        progress: Progress,
+        origin: ResumeInfo,
     ) -> None:
         self._trainer = trainer
         self._plan = plan

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning_tap.format.attempts import SUPERSEDED_STAGES
-from lightning_tap.write.opening import Origin
+from lightning_tap.write.opening import ResumeInfo
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Progress:
         steps, counts = dict(state["steps"]), dict(state["counts"])
         return cls(state["run_id"], state["path"], state["attempt"], steps, counts)
 
-    def origin(self, resuming: bool, new_id: str) -> Origin:
+    def origin(self, resuming: bool, new_id: str) -> ResumeInfo:
         """Say which run is ours and, for a resumed fit, from which steps it starts over."""
         steps = {stage: self.steps.get(stage, 0) for stage in SUPERSEDED_STAGES}
-        return Origin(self.run_id, self.attempt, steps if resuming else None, new_id)
+        return ResumeInfo(self.run_id, self.attempt, steps if resuming else None, new_id)

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -36,6 +36,31 @@ class Attempt:
     settings: Mapping[str, Any] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the attempt as the root lists it."""
+        return {
+            "attempt": self.attempt,
+            "world_size": self.world_size,
+            "parent": self.parent,
+            "supersedes": self.supersedes,
+            "started": self.started,
+            "settings": self.settings,
+            "versions": self.versions,
+        }
+
+    @classmethod
+    def from_json(cls, given: Mapping[str, Any]) -> "Attempt":
+        """Undo `to_json`. A key that is added later must be optional here."""
+        return cls(
+            attempt=given["attempt"],
+            world_size=given["world_size"],
+            parent=given["parent"],
+            supersedes=given["supersedes"],
+            started=given["started"],
+            settings=given["settings"],
+            versions=given["versions"],
+        )
+
 
 @dataclass(frozen=True)
 class Root:
@@ -44,10 +69,26 @@ class Root:
     run_id: str
     attempts: tuple[Attempt, ...] = ()
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the root's one attribute."""
+        return {
+            "format": FORMAT,
+            "run_id": self.run_id,
+            "attempts": [attempt.to_json() for attempt in self.attempts],
+            "checksum": self._checksum(),
+        }
+
+    @classmethod
+    def from_json(cls, given: Mapping[str, Any]) -> "Root":
+        """Undo `to_json`. Raises ValueError if the checksum fails."""
+        root = cls(given["run_id"], tuple(map(Attempt.from_json, given["attempts"])))
+        if (given["format"], given["checksum"]) != (FORMAT, root._checksum()):
+            raise ValueError("the root fails its checksum")
+        return root
+
     def write(self, store: Store) -> None:
         """Replace the run's root by this one."""
-        content = {"format": FORMAT, **asdict(self), "checksum": self._checksum()}
-        store.put(nodes.METADATA, nodes.group({_KEY: content}))
+        store.put(nodes.METADATA, nodes.group({_KEY: self.to_json()}))
 
     def _checksum(self) -> int:
         lineage = [(a.attempt, a.world_size, a.parent, a.supersedes) for a in self.attempts]
@@ -66,11 +107,7 @@ def read_root(store: Store) -> Root | None:
                 f"{store.path} is in format {content['format']}, which is newer than format "
                 f"{FORMAT} that this version knows: upgrade lightning-tap"
             )
-        known = Attempt.__annotations__
-        attempts = tuple(Attempt(**{key: a[key] for key in known}) for a in content["attempts"])
-        root = Root(content["run_id"], attempts)
-        if content["checksum"] == root._checksum() and content["format"] == FORMAT:
-            return root
+        return Root.from_json(content)
     except (ValueError, KeyError, TypeError):
         pass
     if marked:

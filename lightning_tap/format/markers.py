@@ -11,6 +11,12 @@ from lightning_tap.format.names import OWN
 from lightning_tap.format.parts import checksum
 from lightning_tap.store import Store
 
+# Fixed by format 1. Anything new goes into `extra`, which has a checksum of its own.
+_CHECKSUMMED = (
+    *("run_id", "attempt", "rank", "state", "steps", "partial", "parts"),
+    *("triggers", "loss_is_scaled"),
+)
+
 
 class PartEntry(NamedTuple):
     """A marker's account of one part."""
@@ -42,12 +48,53 @@ class Marker:
     triggers: Sequence[Mapping[str, Any]] = ()
     """Of the flight recorder: stage, step, reason, and the first and last step of its dump."""
     loss_is_scaled: bool = False
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Optional facts of any kind, as strict JSON with text for keys. Readers may ignore them."""
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the attributes of the marker's group."""
+        content = {
+            "run_id": self.run_id,
+            "attempt": self.attempt,
+            "rank": self.rank,
+            "state": self.state,
+            "steps": self.steps,
+            "partial": self.partial,
+            "parts": self.parts,
+            "triggers": self.triggers,
+            "loss_is_scaled": self.loss_is_scaled,
+        }
+        attributes = {**content, "checksum": checksum(content)}
+        if self.extra:
+            attributes |= {"extra": self.extra, "extra_checksum": checksum(self.extra)}
+        return attributes
+
+    @classmethod
+    def from_attributes(cls, given: Mapping[str, Any]) -> "Marker":
+        """Undo `attributes`. Raises ValueError if a checksum fails."""
+        extra = given.get("extra", {})
+        if given["checksum"] != checksum({key: given[key] for key in _CHECKSUMMED}):
+            raise ValueError("the marker fails its checksum")
+        if given.get("extra_checksum", checksum({})) != checksum(extra):
+            raise ValueError("the marker's extra facts fail their checksum")
+        size = len(PartEntry._fields)
+        return cls(
+            run_id=given["run_id"],
+            attempt=given["attempt"],
+            rank=given["rank"],
+            state=given["state"],
+            steps=given["steps"],
+            partial=given["partial"],
+            parts={path: PartEntry(*row[:size]) for path, row in given["parts"].items()},
+            triggers=given["triggers"],
+            loss_is_scaled=given["loss_is_scaled"],
+            extra=extra,
+        )
 
     def write(self, store: Store) -> None:
         """Replace the rank's marker by this one."""
-        content = vars(self)
-        document = nodes.group({**content, "checksum": checksum(content)})
-        store.put(f"{marker_path(self.attempt, self.rank)}/{nodes.METADATA}", document)
+        folder = marker_path(self.attempt, self.rank)
+        store.put(f"{folder}/{nodes.METADATA}", nodes.group(self.attributes()))
 
 
 def marker_path(attempt: int, rank: int) -> str:
@@ -60,13 +107,9 @@ def read_marker(store: Store, run_id: str, attempt: int, rank: int) -> Marker:
     key = f"{marker_path(attempt, rank)}/{nodes.METADATA}"
     raw = store.get(key)
     try:
-        attributes = json.loads(raw or b"")["attributes"]
-        content: dict[str, Any] = {name: attributes[name] for name in Marker.__annotations__}
-        identity = content["run_id"], content["attempt"], content["rank"]
-        if attributes["checksum"] == checksum(content) and identity == (run_id, attempt, rank):
-            size = len(PartEntry._fields)
-            parts = {path: PartEntry(*row[:size]) for path, row in content["parts"].items()}
-            return Marker(**{**content, "parts": parts})
+        marker = Marker.from_attributes(json.loads(raw or b"")["attributes"])
+        if (marker.run_id, marker.attempt, marker.rank) == (run_id, attempt, rank):
+            return marker
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
     raise DamageError(

@@ -19,7 +19,7 @@ from lightning_tap.write.chunker import Part
 from lightning_tap.write.commit import Snapshot
 from lightning_tap.write.crew import Crew, WriteError
 from lightning_tap.write.flight.windows import Windows
-from lightning_tap.write.opening import Opening
+from lightning_tap.write.opening import AttemptInfo
 from lightning_tap.write.pending import PACK_BYTES, PendingRows
 from lightning_tap.write.staging import Staging
 from lightning_tap.write.streams import Form, Route, Streams, StreamWriter
@@ -33,7 +33,7 @@ class Journal(ABC):
     """
 
     def __init__(
-        self, opening: Opening, rank: int, streams: Streams, budget: Budget, crew: Crew
+        self, opening: AttemptInfo, rank: int, streams: Streams, budget: Budget, crew: Crew
     ) -> None:
         self.next_steps = dict(opening.next_steps)
         self.is_open = True

@@ -27,7 +27,7 @@ def new_run_id() -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumeInfo:
     """Where a writer comes from: the run and attempt of its checkpoint, or of its last use.
 
     `resume_steps` is set for a resumed fit, and holds its first step in train and val. A run that
@@ -41,7 +41,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Opening:
+class AttemptInfo:
     """What rank 0 has settled for all ranks."""
 
     run_id: str
@@ -54,9 +54,11 @@ class Opening:
     """This rank's share of its host's cores, which each works out for itself."""
 
 
-def open_attempt(store: Store, settings: RunSettings, ranks: Ranks, origin: Origin) -> Opening:
+def open_attempt(
+    store: Store, settings: RunSettings, ranks: Ranks, origin: ResumeInfo
+) -> AttemptInfo:
     """Start a new attempt. Every rank must call this; rank 0 holds the lock afterwards."""
-    outcome: Opening | TapError | None = None
+    outcome: AttemptInfo | TapError | None = None
     ranks.barrier()  # a slower rank may still be draining the attempt before this one
     try:
         if ranks.rank == 0:
@@ -91,7 +93,7 @@ def open_attempt(store: Store, settings: RunSettings, ranks: Ranks, origin: Orig
     return replace(outcome, cores=share_of_cores(seat, [answer[1] for answer in answers]))
 
 
-def _blindness(store: Store, opening: Opening, rank: int) -> str | None:
+def _blindness(store: Store, opening: AttemptInfo, rank: int) -> str | None:
     """Say why a rank can't find its new marker. One of an older run at that path won't do."""
     deadline = time.monotonic() + _SIGHT_SECONDS
     while rank:
@@ -113,7 +115,7 @@ def _unusable(store: Store, error: Exception) -> TapError:
     return TapError(f"Can't write {store.path}: {type(error).__name__}: {error}")
 
 
-def _open(store: Store, settings: RunSettings, world_size: int, origin: Origin) -> Opening:
+def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeInfo) -> AttemptInfo:
     _run_to_continue(store, settings, origin)  # refuse before anything is written
     store.make_folder("")
     store.make_folder(OWN)
@@ -156,10 +158,10 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: Origin) 
         kept = max(shown.get("train", -1) for shown in shown_steps(attempts, [*markers, []]))
         lost = range(kept + 1, origin.resume_steps.get("train", 0))
     paths = {p.rpartition("/")[0] for ranks in markers for m in ranks for p in m.parts}
-    return Opening(root.run_id, number, next_steps, frozenset(paths), lost)
+    return AttemptInfo(root.run_id, number, next_steps, frozenset(paths), lost)
 
 
-def _run_to_continue(store: Store, settings: RunSettings, origin: Origin) -> Root | None:
+def _run_to_continue(store: Store, settings: RunSettings, origin: ResumeInfo) -> Root | None:
     """Return the run to add to, or None to start afresh; raise if neither is allowed."""
     replacing = settings.mode == "overwrite" and origin.resume_steps is None
     children = store.children()  # first, or a run that a rival makes meanwhile would be a stranger

@@ -9,7 +9,7 @@ from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
 from lightning_tap.tensors import nesting, values
-from lightning_tap.write.opening import Origin
+from lightning_tap.write.opening import ResumeInfo
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.stats import Stats
 from lightning_tap.write.streams import Form, StreamWriter
@@ -37,7 +37,7 @@ class DataSaver:
         self._form = Form(checked.row_axes)
         self._streams: dict[str, StreamWriter] = {}
         self._closed = False
-        self._writer = Writer(checked.path, checked, ranks, Origin())
+        self._writer = Writer(checked.path, checked, ranks, ResumeInfo())
         self._writer.open()
 
     @property

@@ -15,7 +15,7 @@ from lightning_tap.write.crew import Crew, WriteError
 from lightning_tap.write.ending import ExitGuard, sigterm_postponed
 from lightning_tap.write.flight.windows import SHARE, Windows
 from lightning_tap.write.journal import Journal
-from lightning_tap.write.opening import Origin, open_attempt
+from lightning_tap.write.opening import ResumeInfo, open_attempt
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.stats import Stats
 from lightning_tap.write.streams import Streams
@@ -30,7 +30,7 @@ class Writer(Journal):
         path: str,
         settings: RunSettings,
         ranks: Ranks,
-        origin: Origin,
+        origin: ResumeInfo,
         windows: Sequence[Window] = (),
     ) -> None:
         self._given = path, settings, ranks, origin, windows

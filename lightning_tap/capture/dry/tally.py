@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
-from lightning_tap.write.opening import Opening
+from lightning_tap.write.opening import AttemptInfo
 from lightning_tap.write.streams import Form, StreamWriter, stored_dtype
 
 
@@ -22,7 +22,7 @@ class Tally:
     """Has what a session uses of a `Writer`. `records` are those of each stage's latest step."""
 
     path = ""
-    opening = Opening("", 0)
+    opening = AttemptInfo("", 0)
     is_open = True
     verbose = has_failed = False
 
