@@ -30,6 +30,7 @@ from torch.utils.data import DataLoader
 
 from lightning_tap import ActivationTap, open_run
 from lightning_tap.read import verify
+from lightning_tap.run import reader_of
 
 BATCH, CONTEXT, WIDTH, HIDDEN = 512, 8, 32, 4096
 STEP_BYTES = 2 * BATCH * HIDDEN * 4
@@ -157,7 +158,7 @@ def check(path, steps):
     stream = run["train/output/net.relu"]
     stream.read(steps - 1)
     read = time.perf_counter()
-    problems = list(verify.problems(run, lambda count: None))
+    problems = list(verify.problems(reader_of(run), lambda count: None))
     verified = time.perf_counter()
     sampled = sorted({0, steps - 1, *random.Random(0).sample(range(steps), SAMPLES)})
     wrong = [step for step in sampled if not is_reproduced(run, step)]

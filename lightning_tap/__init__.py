@@ -8,9 +8,9 @@ from lightning_tap.errors import ConfigError, DamageError, NotRecordedError, Tap
 if TYPE_CHECKING:
     from lightning_tap.callback import ActivationTap
     from lightning_tap.capture.recorder import Recorder
-    from lightning_tap.read.run import Run, open_run
     from lightning_tap.read.stream import Stream
     from lightning_tap.replay.loader import ReplayLoader
+    from lightning_tap.run import Run, open_run
     from lightning_tap.write.saver import DataSaver
 
 __all__ = [
@@ -34,9 +34,9 @@ _MODULES = {
     "DataSaver": "write.saver",
     "Recorder": "capture.recorder",
     "ReplayLoader": "replay.loader",
-    "Run": "read.run",
+    "Run": "run",
     "Stream": "read.stream",
-    "open_run": "read.run",
+    "open_run": "run",
 }
 
 

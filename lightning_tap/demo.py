@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_tap import ActivationTap, open_run
-from lightning_tap.read import summary
+from lightning_tap.analysis import summary
+from lightning_tap.run import reader_of
 
 PATH = "demo.zarr"
 
@@ -104,8 +105,9 @@ def train() -> None:
 def read_back() -> None:
     """Show a few things that the run can tell, and write its report."""
     run = open_run(PATH)
-    print(f"\n{PATH}: {summary.total(run)}. Some of them:")
-    summary.show([summary.of(run, name) for name in _SAMPLES])
+    reader = reader_of(run)
+    print(f"\n{PATH}: {summary.total(reader)}. Some of them:")
+    summary.show([summary.of(reader, name) for name in _SAMPLES])
     block = f"blocks.{_BLOCKS - 1}"
     print(
         f"\nRead back:\n{'step':>6} {'loss':>7} {'|output|':>10} {'|gradient|':>11}  (of {block})"

@@ -105,7 +105,7 @@ def test_any_other_error_has_a_traceback_only_on_request(monkeypatch, capsys, er
     def fail(*arguments, **options):
         raise error
 
-    monkeypatch.setattr(commands, "open_run", fail)
+    monkeypatch.setattr(commands, "open_reader", fail)
     assert main(["info", "x"]) == 1
     assert capsys.readouterr().err == f"lightning-tap: {line}\n"
     with pytest.raises(type(error)):

@@ -1,6 +1,8 @@
 """The package's layers import one way, and its light parts stay light."""
 
 import ast
+import re
+from graphlib import CycleError, TopologicalSorter
 
 import lightning
 import pytest
@@ -10,20 +12,9 @@ from tests.support.checks import ROOT, run_python
 
 PACKAGE = ROOT / "lightning_tap"
 LAYERS = [
-    *(
-        "__main__",
-        "cli",
-        "demo",
-        "__init__",
-        "callback",
-        "capture",
-        "write",
-        "tensors",
-        "sink",
-        "replay",
-        "read",
-    ),
-    *("transfer", "format", "store", "config", "bars", "cleanup", "errors"),
+    *("__main__", "cli", "demo", "__init__", "callback", "huggingface", "recorder", "run"),
+    *("capture", "analysis", "housekeeping", "replay", "write", "read", "tensors", "sink"),
+    *("transfer", "format", "store", "config", "_compat", "cleanup", "bars", "errors"),
 ]
 
 
@@ -44,10 +35,56 @@ def test_imports_point_down(file):
             other = inner.partition(".")[0]
             assert LAYERS.index(other if other in LAYERS else "__init__") >= LAYERS.index(layer)
         if package in ("lightning", "pytorch_lightning"):
-            assert layer in ("callback", "demo")
+            assert layer in ("callback", "demo", "_compat")
     if layer != "transfer":
         assert "torch.cuda." not in file.read_text()
         assert "pin_memory" not in file.read_text()
+
+
+def import_cycle(folder):
+    """Return modules that import each other in a circle, if only for types or inside functions."""
+    files = {
+        ".".join(file.relative_to(folder.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): file
+        for file in folder.rglob("*.py")
+    }
+    graph = {}
+    for module, file in files.items():
+        # `from a import b` names the module a.b if there is one, and otherwise a.
+        names = {name if name in files else name.rpartition(".")[0] for name in imports_of(file)}
+        graph[module] = (names & files.keys()) - {module}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert import_cycle(PACKAGE) is None
+
+
+def test_a_cycle_inside_a_folder_is_seen(tmp_path):
+    (folder := tmp_path / "package" / "inner").mkdir(parents=True)
+    (folder / "a.py").write_text("from package.inner import b")
+    (folder / "b.py").write_text("def late():\n    from package.inner.a import name")
+    assert set(import_cycle(folder.parent)) == {"package.inner.a", "package.inner.b"}
+
+
+@pytest.mark.parametrize("layer", ["analysis", "housekeeping", "replay", "cli"])
+def test_only_the_public_side_of_reading_is_used(layer):
+    private = {
+        node.attr
+        for file in [*(PACKAGE / "read").glob("*.py"), PACKAGE / "run.py"]
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Attribute) and re.fullmatch("_[a-z].*", node.attr)
+    }
+    for file in (PACKAGE / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+                assert node.attr not in private, f"{file}: {ast.unparse(node)}"
+        assert not [name for name in imports_of(file) if re.search(r"\.read\..*\._", name)]
 
 
 def test_reading_loads_neither_torch_nor_lightning():

@@ -16,12 +16,12 @@ from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.session import Session
 from lightning_tap.capture.states import Optimization
+from lightning_tap.config.arguments import several
 from lightning_tap.config.settings import tap_settings
 from lightning_tap.config.values import STAGES
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import UNKNOWN, Position
-from lightning_tap.read.arguments import several
 from lightning_tap.tensors import nesting
 from lightning_tap.write.opening import new_run_id
 from lightning_tap.write.ranks import Ranks

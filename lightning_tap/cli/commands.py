@@ -8,11 +8,13 @@ from dataclasses import asdict
 
 from rich.filesize import decimal
 
+from lightning_tap.analysis import summary
 from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError
-from lightning_tap.read import summary
-from lightning_tap.read.run import open_run
-from lightning_tap.read.verify import all_parts, chunk_count, problems
+from lightning_tap.read.html import printable
+from lightning_tap.read.reader import open_reader
+from lightning_tap.read.verify import chunk_count, problems
+from lightning_tap.run import open_run
 
 
 def demo(arguments: Namespace) -> int:
@@ -49,14 +51,14 @@ def info(arguments: Namespace) -> int:
 
     A * in a shape is a length that varies. Exits with 1 if a stream can't be read.
     """
-    run = open_run(arguments.run, attempt=arguments.attempt)
-    streams = summary.summarize(run)
+    reader = open_reader(arguments.run, attempt=arguments.attempt)
+    streams = summary.summarize(reader)
     if arguments.json:
         names = ("attempts", "partial_steps", "incomplete_steps", "triggers")
-        facts = {name: getattr(run, name) for name in names}
-        _print_json(path=run.path, **facts, streams=[asdict(line) for line in streams])
+        facts = {name: getattr(reader, name) for name in names}
+        _print_json(path=reader.path, **facts, streams=[asdict(line) for line in streams])
     else:
-        print(f"{run.path}: {summary.total(run)}", *summary.notes(run), sep="\n")
+        print(f"{reader.path}: {summary.total(reader)}", *summary.notes(reader), sep="\n")
         summary.show(streams)
     return _status([line.error for line in streams if line.error])
 
@@ -66,17 +68,17 @@ def verify(arguments: Namespace) -> int:
 
     Exits with 1 if any is missing or damaged, and names the streams and steps that it held.
     """
-    run = open_run(arguments.run)
-    parts = all_parts(run)
+    reader = open_reader(arguments.run)
+    parts = reader.view.all_parts()
     chunks = sum(map(chunk_count, parts))
     with progress_bar("Verifying", sum(part.entry.stored_bytes for part in parts)) as advance:
-        found = list(problems(run, advance))
+        found = list(problems(reader, advance))
     if arguments.json:
-        _print_json(path=run.path, chunks=chunks, problems=found)
+        _print_json(path=reader.path, chunks=chunks, problems=found)
     elif found:
-        print(*found, f"{run.path} is damaged: {len(found)} found", sep="\n", file=sys.stderr)
+        print(*found, f"{reader.path} is damaged: {len(found)} found", sep="\n", file=sys.stderr)
     else:
-        print(f"{run.path} is whole: {len(run.streams)} streams, {chunks} chunks")
+        print(f"{reader.path} is whole: {len(reader.streams)} streams, {chunks} chunks")
     return int(bool(found))
 
 
@@ -87,10 +89,10 @@ def report(arguments: Namespace) -> int:
     update-to-weight ratios and the first NaN or infinity, as far as the run has them. Exits with 1
     if it had to leave out a damaged stream.
     """
-    from lightning_tap.read.report.page import write_report  # loads matplotlib
+    from lightning_tap.analysis.report.page import write_report  # loads matplotlib
 
-    run = open_run(arguments.run, attempt=arguments.attempt)
-    found = write_report(run, arguments.output, arguments.unit_axis, progress=True)
+    reader = open_reader(arguments.run, attempt=arguments.attempt)
+    found = write_report(reader, arguments.output, arguments.unit_axis, progress=True)
     first = found.first_nonfinite
     if arguments.json:
         facts = {"path": str(found.path), "first_nonfinite": first and first._asdict()}
@@ -98,7 +100,7 @@ def report(arguments: Namespace) -> int:
     else:
         print(f"{found.path}: {len(found.plots)} plots")
         if first:
-            stream = summary.printable(first.stream)
+            stream = printable(first.stream)
             print(f"The first NaN or infinity is in {stream} at step {first.step}.")
     return _status(found.errors)
 

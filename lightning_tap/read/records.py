@@ -63,7 +63,8 @@ class Records:
 
     def at(self, step: int) -> "Records":
         """Return one step's records."""
-        return self[slice(*np.searchsorted(self.step_column, [step, step + 1]))]
+        steps = self.step_column
+        return self[steps.searchsorted(step, "left") : steps.searchsorted(step, "right")]
 
     def part(self, place: int) -> StoredPart:
         """Return the part that holds a record."""
@@ -97,6 +98,12 @@ class Records:
         return part.read(int(row["start"]) * size, int(row["stop"]) * size).reshape(
             self.shape(place)
         )
+
+    def elements(self, place: int, start: int, stop: int) -> NDArray[Any]:
+        """Return a range of a record's elements, in C order. This suits a record of any size."""
+        part = self.part(place)
+        first = int(self.table["start"][place]) * math.prod(part.row_shape)
+        return part.read(first + start, first + stop)
 
     def joined(self) -> NDArray[Any]:
         """Make one array of the ranks' records of one tensor."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError, require_torch
 from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
-from lightning_tap.read import lazy, notebook
+from lightning_tap.read import html, lazy
 from lightning_tap.read.records import Records
 from lightning_tap.read.rows import Rows
 
@@ -139,7 +139,7 @@ class Stream:
 
     def _repr_html_(self) -> str:
         heading = f"{self.name}: {len(self._records)} records, {_span(self.steps)}"
-        return notebook.of_records(self._records, heading)
+        return html.of_records(self._records, heading)
 
     def _find(self, step: int, rank: int | None, call: int | None, repeat: int | None) -> Records:
         step = operator.index(step)
@@ -181,7 +181,7 @@ class Stream:
 
         def record(name: str) -> Any:
             if name not in values:
-                other = Stream(name, self._records_of)
+                other = sibling(self, name)
                 rank = own_rank if other._records.parts[0].info.layout == "batch" else None
                 records = other._find(int(row["step"]), rank, int(row["call"]), int(row["repeat"]))
                 values[name] = other._value(records, rank, as_torch)
@@ -189,6 +189,16 @@ class Stream:
 
         sparse = _sparse_tensor if as_torch else _dense_array
         return tagged.loads(found.array(place).tobytes(), record, sparse)
+
+
+def records_of(stream: Stream) -> Records:
+    """Return the records that a stream has selected."""
+    return stream._records
+
+
+def sibling(stream: Stream, name: str) -> Stream:
+    """Return another stream of the same run, with all its records."""
+    return Stream(name, stream._records_of)
 
 
 def no_such_step(

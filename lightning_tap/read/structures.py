@@ -1,30 +1,40 @@
-"""Finding the records that make up a step's state, its optimizers and its batch."""
+"""Putting a step's state, optimizers and batch together again from their records."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_tap.errors import NotRecordedError
 from lightning_tap.format import tagged
-from lightning_tap.format.names import IN_WINDOW, STRUCTURE
-from lightning_tap.read.stream import Stream, no_such_step
-
-if TYPE_CHECKING:
-    from lightning_tap.read.run import Run
+from lightning_tap.read.reader import RunReader
+from lightning_tap.read.stream import Stream, no_such_step, records_of
 
 
-def stream_at(run: "Run", kind: str, stage: str, step: int) -> Stream:
+def structure_at(reader: RunReader, kind: str, stage: str, step: int) -> Stream:
     """Return the hidden stream whose record of a step says how a kind's records nest."""
-    if not (streams := _streams(run, kind, stage)):
-        raise NotRecordedError(f"{run.path} has no {kind} in {stage}: add {kind!r} to record")
+    if not (streams := reader.structures(kind, stage)):
+        raise NotRecordedError(f"{reader.path} has no {kind} in {stage}: add {kind!r} to record")
     for stream in streams:
-        if step in stream.steps:
+        if len(records_of(stream).at(step)):
             return stream
-    steps = sorted(s for each in streams for s in each.steps)
-    raise no_such_step(f"the {kind}", step, steps, run._withheld(stage))
+    steps = sorted(each for stream in streams for each in stream.steps)
+    raise no_such_step(f"the {kind}", step, steps, reader.withheld_steps(stage))
 
 
-def optimizer_state(run: "Run", step: int, number: int) -> dict[str, Any]:
+def state_dict(reader: RunReader, step: int, stage: str = "train") -> dict[str, Any]:
+    """Rebuild the model's `state_dict`."""
+    return dict(structure_at(reader, "state_dict", stage, step).tensor(step))
+
+
+def batch(reader: RunReader, step: int, rank: int | None = None, stage: str = "train") -> Any:
+    """Rebuild one rank's batch, by default that of the lowest rank that recorded one."""
+    stream = structure_at(reader, "batch", stage, step)
+    if rank is None:
+        rank = int(records_of(stream).at(step).table["rank"][0])
+    return stream.tensor(step, rank)
+
+
+def optimizer_state(reader: RunReader, step: int, number: int) -> dict[str, Any]:
     """Rebuild one optimizer's `state_dict`."""
-    optimizers = _references(stream_at(run, "optimizer", "train", step), step)["optimizers"]
+    optimizers = _optimizer_references(reader, step)["optimizers"]
     if number not in range(len(optimizers)):
         raise NotRecordedError(f"optimizer={number!r}: write one from 0 to {len(optimizers) - 1}")
     if not optimizers[number]["complete"]:
@@ -32,40 +42,26 @@ def optimizer_state(run: "Run", step: int, number: int) -> dict[str, Any]:
             f"only part of the optimizer's state is recorded at step {step}: read its streams, "
             "or record 'optimizer' with layers: self and no exclude"
         )
-    return dict(_resolve(run, optimizers[number]["state_dict"], step))
+    return dict(_resolve(reader, optimizers[number]["state_dict"], step))
 
 
-def beside_optimizer(run: "Run", key: str, step: int) -> Any:
+def state_beside_optimizer(reader: RunReader, key: str, step: int) -> Any:
     """Return the state of the "schedulers" or of the "scaler"."""
-    references = _references(stream_at(run, "optimizer", "train", step), step)
+    references = _optimizer_references(reader, step)
     if not references.get(key):
         raise NotRecordedError(
             f"step {step} has no state of the {key}: record 'optimizer' with layers: self, "
             f"and give a Recorder {key}="
         )
-    return _resolve(run, references[key], step)
+    return _resolve(reader, references[key], step)
 
 
-def tied_to(run: "Run", name: str) -> str | None:
-    """Find the stream that holds a tied tensor, which is stored under its first key alone."""
-    stage, found, key = str(name).partition("/state_dict/")
-    for structure in _streams(run, "state_dict", stage) if found else ():
-        references = _references(structure, structure.steps[-1])
-        if key in references:
-            return str(references[key].stream)
-    return None
+def _optimizer_references(reader: RunReader, step: int) -> Any:
+    records = records_of(structure_at(reader, "optimizer", "train", step))
+    return tagged.loads(records.at(step).array(0).tobytes())
 
 
-def _streams(run: "Run", kind: str, stage: str) -> list[Stream]:
-    names = (f"{stage}/{STRUCTURE}/{kind}{ending}" for ending in (IN_WINDOW, ""))
-    return [run[name] for name in names if name in run]
-
-
-def _references(structure: Stream, step: int) -> Any:
-    return tagged.loads(structure._records.at(step).array(0).tobytes())
-
-
-def _resolve(run: "Run", tree: Any, step: int) -> Any:
+def _resolve(reader: RunReader, tree: Any, step: int) -> Any:
     if isinstance(tree, tagged.Reference):
-        return run[tree.stream].tensor(step)
-    return {key: _resolve(run, branch, step) for key, branch in tree.items()}
+        return reader[tree.stream].tensor(step)
+    return {key: _resolve(reader, branch, step) for key, branch in tree.items()}

@@ -11,14 +11,9 @@ from lightning_tap.format import index, nodes
 from lightning_tap.format.names import OWN
 from lightning_tap.read.arrays import Array, BadFileError, each, read_document
 from lightning_tap.read.part import StoredPart
-from lightning_tap.read.run import Run
+from lightning_tap.read.reader import RunReader
 
 _CHUNKS_AT_ONCE = 32
-
-
-def all_parts(run: Run) -> list[StoredPart]:
-    """List the parts that were committed, superseded ones too."""
-    return [part for parts in run._view.parts.values() for part in parts] + run._view.hidden_parts
 
 
 def chunk_count(part: StoredPart) -> int:
@@ -26,10 +21,10 @@ def chunk_count(part: StoredPart) -> int:
     return part.entry.final_chunks + bool(part.entry.tail_bytes)
 
 
-def problems(run: Run, advance: Advance) -> Iterator[str]:
+def problems(reader: RunReader, advance: Advance) -> Iterator[str]:
     """Yield a message for each bad file. `advance` is told of the stored bytes that are done."""
     checked = set[str]()
-    for part in all_parts(run):
+    for part in reader.view.all_parts():
         segments = part.path.split("/")
         groups = {OWN, *("/".join(segments[:depth]) for depth in range(1, len(segments)))}
         for path in sorted(groups - checked):

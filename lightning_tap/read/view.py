@@ -26,6 +26,10 @@ class View:
     """Those that only some of the last attempt's ranks have committed."""
     triggers: list[dict[str, Any]]
 
+    def all_parts(self) -> list[StoredPart]:
+        """List the parts that were committed, the hidden ones too."""
+        return [part for parts in self.parts.values() for part in parts] + self.hidden_parts
+
 
 def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool = False) -> View:
     """Look at a run as it is now, or as it was at the end of an attempt."""

@@ -1,1 +1,1 @@
-"""From a recording, or any TensorDict, back to batches for training."""
+"""Feeding a recording back into training: the loader, the export, and restoring a step."""

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from lightning_tap import transfer
-from lightning_tap.read.ahead import ahead
+from lightning_tap.read.threads import prefetch_map
 from lightning_tap.replay.buffers import Buffers
 from lightning_tap.replay.sources import Epoch, Source
 
@@ -46,7 +46,7 @@ def batches_of(
             batch = source.finish({key: rows.to(target) for key, rows in filled.items()}, None)
         return batch if device in (None, target) else batch.to(device)
 
-    coming = ahead(read, range(first, share.batches), prefetch, threads, eager=True)
+    coming = prefetch_map(read, range(first, share.batches), prefetch, threads, eager=True)
     with source.open(epoch) as fill, closing(coming):
         try:
             yield from map(finish, coming)

@@ -10,11 +10,10 @@ import torch.distributed as dist
 from tensordict import TensorDict, TensorDictBase
 
 from lightning_tap.config import values
+from lightning_tap.config.arguments import checked
 from lightning_tap.errors import ConfigError
-from lightning_tap.read.ahead import THREADS
-from lightning_tap.read.arguments import checked
-from lightning_tap.read.stream import Stream
-from lightning_tap.read.table import Table
+from lightning_tap.read.stream import Stream, sibling
+from lightning_tap.read.threads import THREADS
 from lightning_tap.replay.batches import batches_of
 from lightning_tap.replay.buffers import Buffers
 from lightning_tap.replay.order import Share
@@ -22,6 +21,7 @@ from lightning_tap.replay.position import Position
 from lightning_tap.replay.recorded import Recorded
 from lightning_tap.replay.resident import Resident
 from lightning_tap.replay.sources import Epoch, Source
+from lightning_tap.replay.table import Table
 
 
 class ReplayLoader:
@@ -191,4 +191,4 @@ def _mask(streams: Mapping[str, Stream], where: object) -> Stream | None:
         raise ConfigError(f"where is a {type(where).__name__}: give a stream, or its name")
     if where in streams:
         return streams[where]
-    return Stream(where, next(iter(streams.values()))._records_of)
+    return sibling(next(iter(streams.values())), where)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_tap.errors import ConfigError
-from lightning_tap.read.columns import Ints
+from lightning_tap.replay.columns import Ints
 
 _ROUNDS = 6
 _LEAST_SIDE = 16

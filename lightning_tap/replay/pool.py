@@ -10,9 +10,9 @@ from threading import Event
 
 import numpy as np
 
-from lightning_tap.read.columns import Ints
-from lightning_tap.read.table import Block
+from lightning_tap.replay.columns import Ints
 from lightning_tap.replay.order import Permutation
+from lightning_tap.replay.table import Block
 
 _NUMBER_BYTES = 56  # five arrays at once in a Permutation, its flags, and the numbers before
 

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tap.errors import ConfigError
-from lightning_tap.read.ahead import ahead
-from lightning_tap.read.columns import Ints, bounds_of
-from lightning_tap.read.table import Block, Table
+from lightning_tap.read.threads import prefetch_map
+from lightning_tap.replay.columns import Ints, bounds_of
 from lightning_tap.replay.order import Permutation
 from lightning_tap.replay.pool import Arrivals, Pool, Slots
 from lightning_tap.replay.sources import Epoch, Fill, Source
+from lightning_tap.replay.table import Block, Table
 
 _COPIES = 3  # of a block being decoded: the file, its content, and the rows that are kept
 _MOST_AHEAD = 8
@@ -85,7 +85,7 @@ class Recorded(Source):
             rows = slice(lows[place] - bounds[place], highs[place] - bounds[place])
             return {name: column[rows] for name, column in read(blocks[place]).items()}
 
-        return ahead(piece, np.flatnonzero(lows < highs).tolist(), self._ahead, threads)
+        return prefetch_map(piece, np.flatnonzero(lows < highs).tolist(), self._ahead, threads)
 
 
 def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:

@@ -12,6 +12,7 @@ import torch
 
 from lightning_tap import NotRecordedError, cli, open_run
 from lightning_tap.read import verify
+from lightning_tap.run import reader_of
 from lightning_tap.store import open_store
 from lightning_tap.write.ranks import Seat, share_of_cores
 from lightning_tap.write.workers import Staff
@@ -57,7 +58,7 @@ def assert_holds(run, steps):
         assert_same(run["train/output/head"].tensor(step), joined)
         assert_same_tree(run.state_dict(step), seen[0]["train/state_dict"][step])
     assert set(run["train/state_dict/head.bias"].index["rank"]) == {0}
-    assert not list(verify.problems(run, lambda count: None))
+    assert not list(verify.problems(reader_of(run), lambda count: None))
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ from lightning_tap import (
     open_run,
 )
 from lightning_tap.read import verify
+from lightning_tap.run import reader_of
 from lightning_tap.store import lease, open_store
 from tests.support import models, s3
 from tests.support.checks import run_python
@@ -135,7 +136,7 @@ def test_passing_errors_are_retried_with_no_trace(url, proxy):
     run = open_run(url, storage_options=proxy.options)
     assert len(run["x"].steps) == 6
     assert_holds_noise(run, rows=100)
-    assert not list(verify.problems(run, lambda count: None))
+    assert not list(verify.problems(reader_of(run), lambda count: None))
 
 
 @pytest.mark.parametrize("outage", ["reset", "hang"])

@@ -17,8 +17,8 @@ from tensordict import TensorDict
 
 from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError, TapError
-from lightning_tap.read.ahead import THREADS, ahead
-from lightning_tap.read.table import Table
+from lightning_tap.read.threads import THREADS, prefetch_map
+from lightning_tap.replay.table import Table
 from lightning_tap.store import TEMPORARY, open_store
 
 _META, _LOCK, _FILES = "meta.json", "lock", "*.memmap"
@@ -101,7 +101,7 @@ def _fill(table: Table, paths: dict[str, Path], size: int, progress: bool) -> No
     with ExitStack() as stack:
         files = {name: stack.enter_context(path.open("r+b")) for name, path in paths.items()}
         advance = stack.enter_context(progress_bar("Exporting", size, progress))
-        blocks = ahead(table.reader(_CACHE_BYTES), numbers, THREADS, THREADS)
+        blocks = prefetch_map(table.reader(_CACHE_BYTES), numbers, THREADS, THREADS)
         for block in stack.enter_context(closing(blocks)):
             advance(sum(file.write(block[name].data) for name, file in files.items()))
         for file in files.values():  # or after a power cut, holes would read as zeros

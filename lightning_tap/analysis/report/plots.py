@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_tap.analysis.report import drawing
+from lightning_tap.analysis.report.measures import Wanted
+from lightning_tap.analysis.report.survey import STATS, Survey, groups_of, survey, work_of
 from lightning_tap.bars import progress_bar
 from lightning_tap.config import values
+from lightning_tap.config.arguments import checked
 from lightning_tap.errors import ConfigError, DamageError, NotRecordedError, nearest
 from lightning_tap.format.names import StreamName, glob_regex
-from lightning_tap.read.arguments import checked
-from lightning_tap.read.report import drawing
-from lightning_tap.read.report.measures import Wanted
-from lightning_tap.read.report.survey import STATS, Survey, groups_of, survey, work_of
-from lightning_tap.read.run import Run
+from lightning_tap.read.reader import RunReader
 
 ALL_STEPS = range(sys.maxsize)
 
@@ -102,16 +102,16 @@ def cells_of(name: str, found: Survey) -> drawing.Cells | None:
     return drawing.Cells(names, found.steps[columns], grid[shown], bad[shown])
 
 
-def draw(run: Run, name: str, found: Survey, cells: drawing.Cells) -> drawing.Picture:
+def draw(reader: RunReader, name: str, found: Survey, cells: drawing.Cells) -> drawing.Picture:
     """Draw a plot, with the flight recorder's triggers."""
-    triggers = sorted({each["step"] for each in run.triggers if each["stage"] == found.stage})
+    triggers = sorted({each["step"] for each in reader.triggers if each["stage"] == found.stage})
     if name == "loss":
         return drawing.curves(found, cells, triggers)
     return drawing.heat_map(found, cells, triggers, PLOTS[name].label, PLOTS[name].is_share)
 
 
 def plot(
-    run: Run,
+    reader: RunReader,
     name: str,
     stage: str | None,
     layers: str | Collection[str] | None,
@@ -125,20 +125,22 @@ def plot(
     if steps is not None and not (isinstance(steps, range) and steps.step > 0):
         raise ConfigError(f"steps={steps!r}: give a rising range, as in range(100, 200)")
     kind = PLOTS[name].kind
-    groups = {key[0]: group for key, group in groups_of(run).items() if name in plots_of(key[1])}
+    groups = {key[0]: group for key, group in groups_of(reader).items() if name in plots_of(key[1])}
     if not groups:
-        raise NotRecordedError(f"{run.path} has no {kind} to plot: add {kind!r} to record")
+        raise NotRecordedError(f"{reader.path} has no {kind} to plot: add {kind!r} to record")
     if stage is None:
         stage = "train" if "train" in groups else next(iter(groups))
     if stage not in groups:
-        raise NotRecordedError(f"{run.path} has no {kind} in {stage!r}: write one of {[*groups]}")
+        raise NotRecordedError(
+            f"{reader.path} has no {kind} in {stage!r}: write one of {[*groups]}"
+        )
 
     streams = groups[stage] if layers is None else _matching(groups[stage], layers)
     wanted = wanted_for([name], unit_axis)
     if wanted.units or wanted.updates:  # stats can't tell these, and their steps would add columns
         streams = [stream for stream in streams if not stream.name.endswith(STATS)] or streams
-    with progress_bar("Reading", work_of(run, streams, wanted), progress) as advance:
-        found = survey(run, streams, ALL_STEPS if steps is None else steps, wanted, advance)
+    with progress_bar("Reading", work_of(reader, streams, wanted), progress) as advance:
+        found = survey(reader, streams, ALL_STEPS if steps is None else steps, wanted, advance)
     if found.errors:
         raise DamageError(found.errors[0])
     if not (cells := cells_of(name, found)):
@@ -147,7 +149,7 @@ def plot(
             f"nothing to plot: {name!r} needs {needs.get(name, 'floating tensors')}, at the steps "
             "that were chosen"
         )
-    picture = draw(run, name, found, cells)
+    picture = draw(reader, name, found, cells)
     picture.add_title(f"{PLOTS[name].title} ({stage})" if stage else PLOTS[name].title)
     return picture
 

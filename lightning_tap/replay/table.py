@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_tap.config import values
+from lightning_tap.config.arguments import checked
 from lightning_tap.errors import ConfigError, TapError, nearest
 from lightning_tap.format.dtypes import DTYPES, DType
-from lightning_tap.read.arguments import checked
-from lightning_tap.read.columns import Column, Ints, ReadRows, column_of
-from lightning_tap.read.pairing import check_shapes, paired
-from lightning_tap.read.stream import Stream
+from lightning_tap.read.stream import Stream, records_of
+from lightning_tap.replay.columns import Column, Ints, ReadRows, column_of
+from lightning_tap.replay.pairing import check_shapes, paired
 
 COORDINATES = ("step", "rank", "call", "sample", "position")
 
@@ -45,7 +45,7 @@ class Table:
         _check_names(list(streams), per_sample, coordinates)
         axes = [min(1, row_axes) if name in per_sample else row_axes for name in streams]
         sources = [*streams.values(), *([] if where is None else [where])]
-        records = paired([stream._records for stream in sources])
+        records = paired([records_of(stream) for stream in sources])
         columns = list(map(column_of, records, [*axes, row_axes]))
         lead = _lead(columns, row_axes)
         for column in columns:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_tap.analysis.report.measures import SUMS, Wanted, measure
 from lightning_tap.bars import Advance
 from lightning_tap.errors import TapError
 from lightning_tap.format.names import StreamName, natural_order
+from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
-from lightning_tap.read.report.measures import SUMS, Wanted, measure
-from lightning_tap.read.run import Run
 
 STATS = "@stats"
 _COLUMNS, _LOSS_COLUMNS = 256, 1024
@@ -41,30 +41,29 @@ class Survey:
     errors: list[str] = field(default_factory=list)
 
 
-def groups_of(run: Run) -> dict[tuple[str, str], list[StreamName]]:
+def groups_of(reader: RunReader) -> dict[tuple[str, str], list[StreamName]]:
     """List the streams of each stage and kind."""
     groups = defaultdict(list)
-    for name in run.streams:
-        stream = run._view.parts[name][0].stream
+    for name in reader.streams:
+        stream = reader.stream_name(name)
         groups[stream.stage, stream.kind].append(stream)
     return dict(groups)
 
 
-def work_of(run: Run, streams: Sequence[StreamName], wanted: Wanted) -> int:
+def work_of(reader: RunReader, streams: Sequence[StreamName], wanted: Wanted) -> int:
     """Count the bytes of which `survey` tells its `advance`."""
-    parts = [part for stream in streams for part in run._view.parts[str(stream)]]
-    return sum(part.entry.recorded_bytes for part in parts) * (1 + wanted.updates)
+    return sum(reader.recorded_bytes(str(stream)) for stream in streams) * (1 + wanted.updates)
 
 
 def survey(
-    run: Run, streams: Sequence[StreamName], steps: range, wanted: Wanted, advance: Advance
+    reader: RunReader, streams: Sequence[StreamName], steps: range, wanted: Wanted, advance: Advance
 ) -> Survey:
     """Read streams of one stage and kind, one at a time. Those that are damaged are left out."""
     layers: dict[str, list[str]] = defaultdict(list)
     recorded, orders, errors = np.empty(0, np.int64), dict[str, int](), []
     for stream in sorted(streams, key=lambda stream: not stream.name.endswith(STATS)):
         try:
-            records = _records(run, str(stream), steps)
+            records = _records(reader, str(stream), steps)
         except TapError as error:
             errors.append(str(error))
             continue
@@ -80,7 +79,7 @@ def survey(
     grid = np.zeros((len(layers), len(found.steps)), SUMS)
     for layer in sorted(layers, key=lambda layer: (sign * orders[layer], natural_order(layer))):
         try:
-            at, sums = _measure_layer(run, layers[layer], steps, wanted, advance)
+            at, sums = _measure_layer(reader, layers[layer], steps, wanted, advance)
         except TapError as error:
             errors.append(str(error))
             continue
@@ -97,19 +96,19 @@ def survey(
     return found
 
 
-def _records(run: Run, name: str, steps: range) -> Records:
-    records = run._uncached_records(name)
+def _records(reader: RunReader, name: str, steps: range) -> Records:
+    records = reader.scan(name)
     at = records.step_column
     return records[(steps.start <= at) & (at < steps.stop) & ((at - steps.start) % steps.step == 0)]
 
 
 def _measure_layer(
-    run: Run, names: list[str], steps: range, wanted: Wanted, advance: Advance
+    reader: RunReader, names: list[str], steps: range, wanted: Wanted, advance: Advance
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
     """Return the steps and sums of a layer's records. Its stats, if any, are first in `names`."""
     at, sums = np.empty(0, np.int64), np.empty(0, SUMS)
     for name in names:
-        records = _records(run, name, steps)
+        records = _records(reader, name, steps)
         keys = records.step_column * _RANKS + records.table["rank"]
         if wanted.units or wanted.updates:  # stats can't tell these, so the tensors go before them
             kept = ~np.isin(at, keys)

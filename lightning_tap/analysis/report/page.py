@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
+from lightning_tap.analysis import summary
+from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
+from lightning_tap.analysis.report import plots
+from lightning_tap.analysis.report.survey import groups_of, survey, work_of
 from lightning_tap.bars import progress_bar
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import ConfigError, TapError
-from lightning_tap.read import notebook, summary
-from lightning_tap.read.nonfinite import NonFinite
-from lightning_tap.read.report import plots
-from lightning_tap.read.report.survey import groups_of, survey, work_of
-from lightning_tap.read.run import Run
+from lightning_tap.read import html
+from lightning_tap.read.reader import RunReader
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #30343b; background: white;
@@ -46,39 +47,39 @@ class Findings:
 
 
 def write_report(
-    run: Run, path: str | os.PathLike[str] | None, unit_axis: int | None, progress: bool
+    reader: RunReader, path: str | os.PathLike[str] | None, unit_axis: int | None, progress: bool
 ) -> Findings:
     """Read the whole run and write the page. A damaged stream is named in it, and left out."""
-    findings = Findings(_target(run, path))
-    groups = groups_of(run)
+    findings = Findings(_target(reader, path))
+    groups = groups_of(reader)
     wanted = {key: plots.wanted_for(plots.plots_of(key[1]), unit_axis) for key in groups}
-    work = sum(work_of(run, groups[key], wanted[key]) for key in groups)
+    work = sum(work_of(reader, groups[key], wanted[key]) for key in groups)
     drawn, suspects = {}, []
     with progress_bar("Reading", work, progress) as advance:
         for (stage, kind), streams in groups.items():
-            found = survey(run, streams, plots.ALL_STEPS, wanted[stage, kind], advance)
+            found = survey(reader, streams, plots.ALL_STEPS, wanted[stage, kind], advance)
             suspects += found.suspects
             findings.errors += found.errors
             for name in plots.plots_of(kind):
                 cells = plots.cells_of(name, found)
                 if cells and (name != "zeros" or (cells.values > 0).any()):
-                    drawn[stage, name] = plots.draw(run, name, found, cells).svg()
+                    drawn[stage, name] = plots.draw(reader, name, found, cells).svg()
         try:
-            findings.first_nonfinite = run._first_nonfinite(suspects)
+            findings.first_nonfinite = first_nonfinite(reader, suspects)
         except TapError as error:  # in a tensor that its stats stood in for
             findings.errors.append(str(error))
 
     order = [(stage, name) for stage in (*STAGES, "") for name in plots.PLOTS]
     pictures = {key: drawn[key] for key in order if key in drawn}
     findings.plots = [_anchor(*key) for key in pictures]
-    findings.path.write_text(_page(run, findings, pictures), "utf-8", "backslashreplace")
+    findings.path.write_text(_page(reader, findings, pictures), "utf-8", "backslashreplace")
     return findings
 
 
-def _target(run: Run, path: str | os.PathLike[str] | None) -> Path:
+def _target(reader: RunReader, path: str | os.PathLike[str] | None) -> Path:
     """Check the path now, since reading may take long."""
     if path is None:
-        path = f"{_name(run).removesuffix('.zarr')}-report.html"
+        path = f"{_name(reader).removesuffix('.zarr')}-report.html"
     target = Path(path).expanduser()
     if "://" in os.fspath(path) or target.is_dir() or not target.parent.is_dir():
         raise ConfigError(
@@ -90,18 +91,18 @@ def _target(run: Run, path: str | os.PathLike[str] | None) -> Path:
     return target
 
 
-def _name(run: Run) -> str:
-    return Path(run.path).name or "run"
+def _name(reader: RunReader) -> str:
+    return Path(reader.path).name or "run"
 
 
 def _anchor(stage: str, name: str) -> str:
     return f"{stage}/{name}" if stage else name
 
 
-def _page(run: Run, findings: Findings, pictures: dict[tuple[str, str], str]) -> str:
-    streams, title = summary.summarize(run), notebook.text(_name(run))
-    body = [f"<h1>{title}</h1>", f'<p class="faint">{notebook.text(summary.total(run))}</p>']
-    body += [f'<p class="{tone}">{words}</p>' for tone, words in _verdicts(run, findings)]
+def _page(reader: RunReader, findings: Findings, pictures: dict[tuple[str, str], str]) -> str:
+    streams, title = summary.summarize(reader), html.text(_name(reader))
+    body = [f"<h1>{title}</h1>", f'<p class="faint">{html.text(summary.total(reader))}</p>']
+    body += [f'<p class="{tone}">{words}</p>' for tone, words in _verdicts(reader, findings)]
     for stage in dict.fromkeys(stage for stage, _ in pictures):
         names = [name for of, name in pictures if of == stage]
         links = (f'<a href="#{_anchor(stage, name)}">{name}</a>' for name in names)
@@ -113,7 +114,7 @@ def _page(run: Run, findings: Findings, pictures: dict[tuple[str, str], str]) ->
             body.append(pictures[stage, name])
     if not pictures:
         body.append("<p>There is nothing to plot: no loss, activations, gradients or weights.</p>")
-    body += ["<h2>Streams</h2>", notebook.table(summary.HEADS, map(summary.cells, streams))]
+    body += ["<h2>Streams</h2>", html.table(summary.HEADS, map(summary.cells, streams))]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
@@ -124,14 +125,14 @@ def _page(run: Run, findings: Findings, pictures: dict[tuple[str, str], str]) ->
     )
 
 
-def _verdicts(run: Run, findings: Findings) -> list[tuple[str, str]]:
+def _verdicts(reader: RunReader, findings: Findings) -> list[tuple[str, str]]:
     """Return what to know first: for each, a style and HTML."""
     scope = " in what could be read" if findings.errors else ""
     if first := findings.first_nonfinite:
-        stream = f"<code>{notebook.text(first.stream)}</code>"
+        stream = f"<code>{html.text(first.stream)}</code>"
         where = f"{stream} at step {first.step}, rank {first.rank}, call {first.call}"
         verdicts = [("bad", f"The first NaN or infinity{scope} is in {where}.")]
     else:
         verdicts = [("good", f"No NaN or infinity was found{scope}.")]
-    verdicts += [("bad", notebook.text(error)) for error in findings.errors]
-    return verdicts + [("note", notebook.text(note)) for note in summary.notes(run)]
+    verdicts += [("bad", html.text(error)) for error in findings.errors]
+    return verdicts + [("note", html.text(note)) for note in summary.notes(reader)]

@@ -22,7 +22,7 @@ from lightning_tap import (
     open_run,
 )
 from lightning_tap.format.dtypes import DTYPES
-from lightning_tap.read import export
+from lightning_tap.replay import export
 from lightning_tap.store import open_store
 from tests.support.checks import assert_same, assert_same_tree, files_of, run_python
 

@@ -5,7 +5,7 @@ mask, and the overflows with which a loss scaler finds its scale.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from lightning_tap.format import tagged
 from lightning_tap.format.names import StreamName
 from lightning_tap.read.part import StoredPart
+from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
 
 _AT_ONCE = 1 << 22  # elements
@@ -39,16 +40,16 @@ class _Find(NamedTuple):
     where: NonFinite
 
 
-def first_nonfinite(
-    sizes: Mapping[str, int], records_of: Callable[[str], Records], loss_is_scaled: bool
-) -> NonFinite | None:
+def first_nonfinite(reader: RunReader, names: Sequence[str]) -> NonFinite | None:
     """Search the streams, the small ones first: each find spares reading what came after it."""
+    sizes = {name: reader.recorded_bytes(name) for name in names}
+    loss_is_scaled = reader.loss_is_scaled
     first: _Find | None = None
     new_masks: list[_Find] = []
     overflows: list[_Find] = []
     for name in sorted(sizes, key=sizes.__getitem__):
-        records = records_of(name)
-        if name + _STATS in sizes and _keys(records) <= _keys(records_of(name + _STATS)):
+        records = reader.scan(name)
+        if name + _STATS in sizes and _keys(records) <= _keys(reader.scan(name + _STATS)):
             continue
         stream = records.parts[0].stream
         worst, mask = _search(records, stream, first.time if first else _NEVER)
@@ -65,7 +66,7 @@ def first_nonfinite(
     else:
         return None
     full = found.where.stream.removesuffix(_STATS)
-    has_tensor = full in sizes and found.where[1:] in _keys(records_of(full))
+    has_tensor = full in sizes and found.where[1:] in _keys(reader.scan(full))
     return found.where._replace(stream=full) if has_tensor else found.where
 
 

@@ -20,8 +20,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogFormatter, LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
-from lightning_tap.read.report.survey import Survey
-from lightning_tap.read.summary import printable
+from lightning_tap.analysis.report.survey import Survey
+from lightning_tap.read.html import printable
 
 _RED, _GREY, _INK = "#d7263d", "#eceef1", "#30343b"
 _POINTS = 8

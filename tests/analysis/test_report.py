@@ -22,8 +22,8 @@ from lightning_tap import (
     TapWarning,
     open_run,
 )
+from lightning_tap.analysis.report import measures
 from lightning_tap.cli import main
-from lightning_tap.read.report import measures
 from tests.support import models
 from tests.support.checks import run_python
 

@@ -15,7 +15,7 @@ THREADS = min(4, os.cpu_count() or 1)
 _NAME = "tap-read"
 
 
-def ahead(
+def prefetch_map(
     function: Callable[[T], R], items: Iterable[T], depth: int, threads: int, eager: bool = False
 ) -> Generator[R, None, None]:
     """Yield the results in order, with `depth` more under way. Closing it ends the threads.

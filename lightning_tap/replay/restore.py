@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from lightning_tap.errors import ConfigError, NotRecordedError, warn
 from lightning_tap.format.names import without_wrappers
-from lightning_tap.read.run import Run
-from lightning_tap.read.stream import no_such_step
-from lightning_tap.read.structures import beside_optimizer
+from lightning_tap.read import structures
+from lightning_tap.read.reader import RunReader
+from lightning_tap.read.stream import no_such_step, records_of
 
 
 def restore(
-    run: Run,
+    reader: RunReader,
     step: int,
     model: nn.Module | None,
     optimizers: Sequence[Any],
@@ -26,15 +26,19 @@ def restore(
     """See `Run.restore`."""
     todo = _Restoration(step)
     if model is not None:
-        todo.add_model(model, run.state_dict(step))
+        todo.add_model(model, structures.state_dict(reader, step))
     for number, each in enumerate(optimizers):
-        todo.loads.append((each, run.optimizer_state_dict(step, number)))
+        todo.loads.append((each, structures.optimizer_state(reader, step, number)))
     if schedulers:
-        todo.add_schedulers(schedulers, beside_optimizer(run, "schedulers", step))
+        todo.add_schedulers(
+            schedulers, structures.state_beside_optimizer(reader, "schedulers", step)
+        )
     if scaler is not None and scaler.is_enabled():
-        todo.add_scaler(scaler, beside_optimizer(run, "scaler", step))
-    streams = [run[name].select(rank=rank) for name in run if name.startswith("train/rng/")]
-    states = {s.name.rpartition("/")[2]: s.tensor(step) for s in streams if step in s.steps}
+        todo.add_scaler(scaler, structures.state_beside_optimizer(reader, "scaler", step))
+    streams = [reader[name].select(rank=rank) for name in reader if name.startswith("train/rng/")]
+    states = {
+        s.name.rpartition("/")[2]: s.tensor(step) for s in streams if len(records_of(s).at(step))
+    }
     if not states:
         steps = streams[0].steps if streams else []
         lack = no_such_step(f"the random state (rng) of rank {rank}", step, steps)

@@ -1,20 +1,17 @@
-"""`open_run`, and the `Run` that it returns."""
+"""`open_run`, and the `Run` that it returns: a facade over `read`, `analysis` and `replay`."""
 
-import copy
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_tap.errors import ConfigError, NotRecordedError, nearest, require_torch, warn
-from lightning_tap.format.names import STRUCTURE, natural_order
-from lightning_tap.read import notebook, structures
-from lightning_tap.read.arguments import several
-from lightning_tap.read.nonfinite import NonFinite, first_nonfinite
-from lightning_tap.read.records import Records
-from lightning_tap.read.stream import INCOMPLETE, Stream
-from lightning_tap.read.view import take_view
+from lightning_tap.analysis import summary
+from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
+from lightning_tap.config.arguments import several
+from lightning_tap.errors import ConfigError, require_torch, warn
+from lightning_tap.read import structures
+from lightning_tap.read.reader import RunReader
+from lightning_tap.read.stream import Stream
 from lightning_tap.store import Store, open_store
 
 if TYPE_CHECKING:
@@ -49,33 +46,26 @@ class Run:
         self, store: Store, attempt: int | None, strict: bool, incomplete: bool = False
     ) -> None:
         self.path = store.path
-        self._incomplete = incomplete
-        self._store, self._attempt, self._strict = store, attempt, strict
-        self.refresh()
+        self._reader = RunReader(store, attempt, strict, incomplete)
 
     def refresh(self) -> None:
         """Take in the steps that have been committed since. Streams in hand show them too."""
-        self._view = take_view(self._store, self._attempt, self._strict, self._incomplete)
-        self._records: dict[str, Records] = {}
+        self._reader.refresh()
 
     @property
     def streams(self) -> list[str]:
         """The names of the streams, in natural order."""
-        names = (n for n, parts in self._view.parts.items() if parts[0].stream.kind != STRUCTURE)
-        return sorted(names, key=natural_order)
+        return self._reader.streams
 
     @property
     def attempts(self) -> list[dict[str, Any]]:
         """Each opening for writing, with its settings, library versions, and each rank's state."""
-        return [
-            {**asdict(attempt), "states": [marker.state for marker in markers]}
-            for attempt, markers in zip(self._view.root.attempts, self._view.markers, strict=True)
-        ]
+        return self._reader.attempts
 
     @property
     def partial_steps(self) -> dict[str, list[int]]:
         """By stage, the steps that an exception ended. Only some streams have a record of them."""
-        return {stage: list(steps) for stage, steps in self._view.partial_steps.items()}
+        return self._reader.partial_steps
 
     @property
     def incomplete_steps(self) -> dict[str, list[int]]:
@@ -83,24 +73,19 @@ class Run:
 
         They are hidden, unless the run is opened with `incomplete=True`.
         """
-        return {stage: list(steps) for stage, steps in self._view.incomplete_steps.items()}
+        return self._reader.incomplete_steps
 
     @property
     def triggers(self) -> list[dict[str, Any]]:
         """The flight recorder's triggers: stage, step, rank, attempt and reason, and as first_step
         and last_step the dump that was written, or None."""
-        found = map(dict, self._view.triggers)
-        return sorted(found, key=lambda trigger: (trigger["stage"] != "train", trigger["step"]))
+        return self._reader.triggers
 
     def __getitem__(self, name: str) -> Stream:
-        if name not in self._view.parts:
-            if not (first := structures.tied_to(self, name)):
-                raise self._no_such_stream(name)
-            name = first
-        return Stream(name, self._records_of)
+        return self._reader[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._view.parts
+        return name in self._reader
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.streams)
@@ -109,25 +94,22 @@ class Run:
         return f"<Run {self.path}: {len(self.streams)} streams>"
 
     def _repr_html_(self) -> str:
-        return notebook.of_run(self)
+        return summary.as_html(self._reader)
 
     def state_dict(self, step: int, stage: str = "train") -> dict[str, Any]:
         """Return the recorded parameters and buffers that a step's forward pass ran with."""
-        return dict(structures.stream_at(self, "state_dict", stage, step).tensor(step))
+        return structures.state_dict(self._reader, step, stage)
 
     def optimizer_state_dict(self, step: int, optimizer: int = 0) -> dict[str, Any]:
         """Return an optimizer's state from before a step's update, for `load_state_dict`."""
-        return structures.optimizer_state(self, step, optimizer)
+        return structures.optimizer_state(self._reader, step, optimizer)
 
     def batch(self, step: int, rank: int | None = None, stage: str = "train") -> Any:
         """Return a step's batch in its original structure, with None for what was left out.
 
         Without `rank`, it is the batch of the lowest rank that recorded one.
         """
-        stream = structures.stream_at(self, "batch", stage, step)
-        return stream.tensor(
-            step, stream.select(step=step).index["rank"][0] if rank is None else rank
-        )
+        return structures.batch(self._reader, step, rank, stage)
 
     def restore(
         self,
@@ -150,9 +132,9 @@ class Run:
             rank: Whose random state to set.
         """
         require_torch("restore")
-        from lightning_tap.read.restore import restore
+        from lightning_tap.replay.restore import restore
 
-        restore(self, step, model, several(optimizer), several(scheduler), scaler, rank)
+        restore(self._reader, step, model, several(optimizer), several(scheduler), scaler, rank)
 
     def first_nonfinite(self) -> NonFinite | None:
         """Find the first record, in the order of execution, that holds a NaN or an infinity.
@@ -160,7 +142,7 @@ class Run:
         It has `.stream` and `.step`, and `.rank`, `.call` and `.repeat`. The -inf of a mask, and
         the gradients that overflow under a loss scaler, count only if there is nothing worse.
         """
-        return self._first_nonfinite(self.streams)
+        return first_nonfinite(self._reader, self.streams)
 
     def plot(
         self,
@@ -183,9 +165,9 @@ class Run:
             unit_axis: For "dead_units". By default the last axis, or axis 1 of four or more.
             progress: Show a bar, in a terminal or a notebook.
         """
-        from lightning_tap.read.report.plots import plot  # loads matplotlib
+        from lightning_tap.analysis.report.plots import plot  # loads matplotlib
 
-        return plot(self, name, stage, layers, steps, unit_axis, progress)
+        return plot(self._reader, name, stage, layers, steps, unit_axis, progress)
 
     def report(
         self,
@@ -198,9 +180,9 @@ class Run:
 
         By default, the report of x.zarr is x-report.html in the current folder.
         """
-        from lightning_tap.read.report.page import write_report
+        from lightning_tap.analysis.report.page import write_report
 
-        findings = write_report(self, path, unit_axis, progress)
+        findings = write_report(self._reader, path, unit_axis, progress)
         if findings.errors:
             warn(f"The report leaves out what can't be read: {findings.errors[0]}")
         return findings.path
@@ -229,8 +211,8 @@ class Run:
             progress: Show a bar, in a terminal or a notebook.
         """
         require_torch("Exporting")
-        from lightning_tap.read.export import export
-        from lightning_tap.read.table import Table
+        from lightning_tap.replay.export import export
+        from lightning_tap.replay.table import Table
 
         def stream(given: str | Stream) -> Stream:
             if not isinstance(given, str | Stream):
@@ -243,33 +225,7 @@ class Run:
         mask = None if where is None else stream(where)
         return export(Table(streams, mask, row_axes, per_sample, coordinates), path, progress)
 
-    def _records_of(self, name: str) -> Records:
-        if name not in self._records:
-            if name not in self._view.parts:
-                raise self._no_such_stream(name)
-            parts = self._view.parts[name]
-            stage = parts[0].stream.stage
-            partial_steps = self._view.partial_steps.get(stage, ())
-            self._records[name] = Records.of(name, parts, partial_steps, self._withheld(stage))
-        return self._records[name]
 
-    def _uncached_records(self, name: str) -> Records:
-        """For a pass over all streams, which must not keep every index in memory."""
-        return Records.of(name, [copy.copy(part) for part in self._view.parts[name]])
-
-    def _first_nonfinite(self, names: Sequence[str]) -> NonFinite | None:
-        view = self._view
-        is_scaled = any(marker.loss_is_scaled for ranks in view.markers for marker in ranks)
-        sizes = {name: sum(p.entry.recorded_bytes for p in view.parts[name]) for name in names}
-        return first_nonfinite(sizes, self._uncached_records, is_scaled)
-
-    def _withheld(self, stage: str) -> Sequence[int]:
-        return () if self._incomplete else self._view.incomplete_steps.get(stage, ())
-
-    def _no_such_stream(self, name: str) -> NotRecordedError:
-        streams = self.streams
-        hint = f"the nearest are {nearest(str(name), streams)}" if streams else "it has none yet"
-        hidden = {part.stream for part in self._view.hidden_parts}
-        if any(str(stream) == name and self._withheld(stream.stage) for stream in hidden):
-            hint = INCOMPLETE
-        return NotRecordedError(f"{self.path} has no stream {name!r}: {hint}")
+def reader_of(run: Run | str | os.PathLike[str]) -> RunReader:
+    """Return the reader behind a run, or open the run at a path."""
+    return (run if isinstance(run, Run) else open_run(run))._reader

@@ -1,22 +1,23 @@
-"""Runs and streams as HTML tables. Names come from files, so all of them are escaped."""
+"""HTML tables, for notebooks and reports. Names come from files, so all of them are escaped."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_tap.read import summary
 from lightning_tap.read.records import Records
 
-if TYPE_CHECKING:
-    from lightning_tap.read.run import Run
-
-_STREAMS, _RECORDS = 60, 10
+_RECORDS = 10
 _ALWAYS, _NEVER = ("step", "epoch", "batch_idx"), ("start", "stop", "order")
+
+
+def printable(name: str) -> str:
+    """Spell out the characters of a name that a terminal would obey, or not show."""
+    return name if name.isprintable() else repr(name)
 
 
 def text(value: object) -> str:
     """Escape a value for HTML, and for the MathJax of a notebook."""
-    return escape(summary.printable(str(value))).replace("$", "<span>$</span>")
+    return escape(printable(str(value))).replace("$", "<span>$</span>")
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -27,19 +28,6 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
     body = "\n".join(f"<tr>{line('td', row)}</tr>" for row in rows)
     return f"<table><thead><tr>{line('th', heads)}</tr></thead><tbody>\n{body}</tbody></table>"
-
-
-def of_run(run: "Run") -> str:
-    """Show the streams, or the first and the last of many."""
-    names = run.streams
-    rows = [
-        ["…"] * len(summary.HEADS)
-        if place is None
-        else summary.cells(summary.of(run, names[place]))
-        for place in _ends(len(names), _STREAMS)
-    ]
-    lines = "<br>".join(map(text, [f"{run.path}: {summary.total(run)}", *summary.notes(run)]))
-    return f"<p>{lines}</p>{table(summary.HEADS, rows)}"
 
 
 def of_records(records: Records, heading: str) -> str:
@@ -60,11 +48,11 @@ def of_records(records: Records, heading: str) -> str:
         shape = records.shape(place) if info.torch_dtype else ""
         return [*(index[name][place] for name in heads), shape, info.torch_dtype or "json"]
 
-    rows = map(row, _ends(len(index), _RECORDS))
+    rows = map(row, both_ends(len(index), _RECORDS))
     return f"<p>{text(heading)}</p>{table([*heads, 'shape', 'dtype'], rows)}"
 
 
-def _ends(count: int, most: int) -> list[int | None]:
+def both_ends(count: int, most: int) -> list[int | None]:
     """Return the places to show, with None for those in the middle that are left out."""
     if count <= most:
         return list(range(count))

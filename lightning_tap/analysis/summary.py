@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Console
@@ -12,14 +11,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lightning_tap.errors import TapError
+from lightning_tap.read import html
 from lightning_tap.read.part import StoredPart
+from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
-
-if TYPE_CHECKING:
-    from lightning_tap.read.run import Run
 
 HEADS = ("stream", "steps", "shape", "dtype", "recorded", "on disk")
 
+_STREAMS_IN_NOTEBOOK = 60
 _STATES = {"open": "is being written, or its writer was killed", "failed": "ended in an exception"}
 
 
@@ -38,16 +37,16 @@ class StreamSummary:
     error: str | None = None
 
 
-def summarize(run: "Run") -> list[StreamSummary]:
+def summarize(reader: RunReader) -> list[StreamSummary]:
     """Describe each stream."""
-    return [of(run, name) for name in run.streams]
+    return [of(reader, name) for name in reader.streams]
 
 
-def of(run: "Run", name: str) -> StreamSummary:
+def of(reader: RunReader, name: str) -> StreamSummary:
     """Describe a stream from its metadata. A damaged one has an `error`."""
-    sizes = _sizes(run._view.parts[name])
+    sizes = _sizes(reader.parts(name))
     try:
-        records = run._uncached_records(name)
+        records = reader.scan(name)
         dtypes = dict.fromkeys(part.info.torch_dtype or "json" for part in records.parts)
         shape = None if "json" in dtypes else _shape(records)
     except TapError as error:
@@ -57,36 +56,31 @@ def of(run: "Run", name: str) -> StreamSummary:
     return StreamSummary(name, *sizes, *span, shape, ", ".join(dtypes))
 
 
-def total(run: "Run") -> str:
+def total(reader: RunReader) -> str:
     """Say in a line how large a run is."""
-    names = run.streams
-    recorded, stored = map(decimal, _sizes([p for name in names for p in run._view.parts[name]]))
+    names = reader.streams
+    recorded, stored = map(decimal, _sizes([p for name in names for p in reader.parts(name)]))
     return f"{len(names)} streams, {recorded} recorded, {stored} on disk"
 
 
-def notes(run: "Run") -> list[str]:
+def notes(reader: RunReader) -> list[str]:
     """Say what is out of the ordinary: attempts that didn't end well, and triggers."""
     found = [
         f"Attempt {attempt['attempt']} {_STATES[state]}."
-        for attempt in run.attempts
+        for attempt in reader.attempts
         for state in sorted(set(attempt["states"]) & _STATES.keys())
     ]
-    for stage, steps in run.partial_steps.items():
+    for stage, steps in reader.partial_steps.items():
         found.append(f"Partial {stage} steps, which an exception ended: {steps}")
-    for stage, steps in run.incomplete_steps.items():
+    for stage, steps in reader.view.incomplete_steps.items():
         span = f"{stage} steps {steps[0]} to {steps[-1]}".strip().capitalize()
         found.append(f"{span} are on only some ranks: the others lag, or died before a commit.")
-    for each in run.triggers:
+    for each in reader.triggers:
         where = f"{each['stage']} step {each['step']}, rank {each['rank']}"
         dump = f"steps {each['first_step']} to {each['last_step']} were written"
         dump = "nothing was written" if each["first_step"] is None else dump
         found.append(f"Trigger at {where} ({each['reason']}): {dump}.")
     return found
-
-
-def printable(name: str) -> str:
-    """Spell out the characters of a name that a terminal would obey, or not show."""
-    return name if name.isprintable() else repr(name)
 
 
 def _sizes(parts: Sequence[StoredPart]) -> tuple[int, int]:
@@ -112,7 +106,12 @@ def cells(line: StreamSummary) -> list[str]:
     lengths = ("*" if length is None else str(length) for length in line.shape or ())
     shape = "" if line.shape is None else f"({', '.join(lengths)})"
     facts = ("unreadable", "", "") if line.error else (steps, shape, line.dtype)
-    return [printable(line.name), *facts, decimal(line.recorded_bytes), decimal(line.stored_bytes)]
+    return [
+        html.printable(line.name),
+        *facts,
+        decimal(line.recorded_bytes),
+        decimal(line.stored_bytes),
+    ]
 
 
 def show(summaries: list[StreamSummary]) -> None:
@@ -123,3 +122,14 @@ def show(summaries: list[StreamSummary]) -> None:
     for line in summaries:
         result.add_row(*map(Text, cells(line)))
     Console(width=None if sys.stdout.isatty() else 1000).print(result)
+
+
+def as_html(reader: RunReader) -> str:
+    """Show the streams in a notebook, or the first and the last of many."""
+    names = reader.streams
+    rows = [
+        ["…"] * len(HEADS) if index is None else cells(of(reader, names[index]))
+        for index in html.both_ends(len(names), _STREAMS_IN_NOTEBOOK)
+    ]
+    lines = "<br>".join(map(html.text, [f"{reader.path}: {total(reader)}", *notes(reader)]))
+    return f"<p>{lines}</p>{html.table(HEADS, rows)}"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_tap.errors import TapError, warn
-from lightning_tap.read.columns import Column
 from lightning_tap.read.records import Records
+from lightning_tap.replay.columns import Column
 
 Key = tuple[int, int, int]
 
