@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tap.capture.stats import stats
+from lightning_tap.capture.moments import start_moments
+from lightning_tap.capture.pieces import Partial
+from lightning_tap.capture.stats import start_stats
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.tensors.shards import is_sharded
 from lightning_tap.tensors.values import UnstorableError
 
+_SUMMARIES = {"stats": start_stats, "moments": start_moments}
 _KEEP_DTYPE = {"min": torch.amin, "max": torch.amax}
 _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
     "mean": torch.mean,
@@ -23,41 +26,44 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
 
 def reduce(how: Reduction, value: Any, scale: Tensor | None) -> tuple[Any, Tensor | None]:
     """Return the reduced value, and the loss scale that its copy has yet to take out."""
-    if isinstance(value, int | float | np.number | np.ndarray):
-        value = torch.tensor(value, device="cpu")
-    if not isinstance(value, Tensor):
-        raise UnstorableError(
-            f"a {type(value).__name__} can't be reduced: give it a rule of its own"
-        )
-    tensor = _local(value.detach(), how)
+    if how.is_summary:
+        return start_summary(how, value, scale).result(), None
+    tensor = _local_tensor(value, how)
     with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
         if how.function:
             return _call(how.function, tensor, scale), None
-        if how.is_stats:
-            return _stats(tensor, scale), None
         if tensor.is_nested or tensor.layout is not torch.strided:
             raise UnstorableError(f"{how.text} needs a dense tensor: write reduce: stats")
         return _along_axes(how, tensor, scale)
 
 
-def _local(tensor: Any, how: Reduction) -> Tensor:
+def start_summary(how: Reduction, value: Any, scale: Tensor | None) -> Partial:
+    """Do the part of `stats` or `moments` that needs the value. The rest can be batched."""
+    start, tensor = _SUMMARIES[how.text], _local_tensor(value, how)
+    if tensor.is_nested:
+        return start(torch.cat([item.reshape(-1) for item in tensor.unbind()]), scale)
+    if tensor.layout is torch.strided:
+        return start(tensor, scale)
+    values = tensor.to_sparse_coo().coalesce().values()  # A row that was hit twice counts once.
+    return start(values, scale, tensor.numel() - values.numel())
+
+
+def _local_tensor(value: Any, how: Reduction) -> Tensor:
     """Take this rank's piece: any op on a DTensor itself might start a collective."""
+    if not isinstance(value, Tensor):
+        if not isinstance(value, int | float | np.number | np.ndarray):
+            raise UnstorableError(
+                f"a {type(value).__name__} can't be reduced: give it a rule of its own"
+            )
+        return torch.tensor(value, device="cpu")
+    tensor: Any = value.dequantize() if value.is_quantized else value.detach()
     if not hasattr(tensor, "placements"):
         return tensor
     if any(placement.is_partial() for placement in tensor.placements):
         raise UnstorableError("it is a DTensor that the ranks have yet to add up")
-    if is_sharded(tensor) and not how.is_stats:
+    if is_sharded(tensor) and not how.is_summary:
         raise UnstorableError(f"it is sharded, and {how.text} needs all of it: write reduce: stats")
     return tensor.to_local()
-
-
-def _stats(tensor: Tensor, scale: Tensor | None) -> Tensor:
-    if tensor.is_nested:
-        return stats(torch.cat([item.reshape(-1) for item in tensor.unbind()]), scale)
-    if tensor.layout is torch.strided:
-        return stats(tensor, scale)
-    values = tensor.to_sparse_coo().coalesce().values()  # a row that was hit twice counts once
-    return stats(values, scale, tensor.numel() - values.numel())
 
 
 def _along_axes(how: Reduction, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -75,7 +81,7 @@ def _along_axes(how: Reduction, x: Tensor, scale: Tensor | None) -> tuple[Tensor
 
 
 def _call(function: Callable[[Any], Any], tensor: Tensor, scale: Tensor | None) -> Any:
-    # It must not change training: it gets a copy, and its random numbers are drawn aside.
+    # The function must not change training, so it gets a copy and a forked random state.
     own = tensor.clone() if scale is None else _unscaled(tensor, scale)
     devices = [] if tensor.is_cpu else [tensor.device]
     with torch.random.fork_rng(devices, device_type=tensor.device.type):

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 OVER_AXES = ("mean", "sum", "std", "min", "max", "norm")
+SUMMARIES = ("stats", "moments")
 
 _FORMS = (
-    "write 'stats'; one of mean, sum, std, min, max and norm with its axes, as in 'mean:2,3'; "
-    "'index:1=0' or 'index:1=-8:'; or a function's import path, as in 'my_module.pool'"
+    "write 'stats' or 'moments'; one of mean, sum, std, min, max and norm with its axes, as in "
+    "'mean:2,3'; 'index:1=0' or 'index:1=-8:'; or a function's import path, as in 'my_module.pool'"
 )
 _NUMBER = r"-?[0-9]+"
 _AXES = re.compile(rf"{_NUMBER}(,{_NUMBER})*")
@@ -35,8 +36,13 @@ class Reduction:
 
     @property
     def is_stats(self) -> bool:
-        """Whether this is `stats` itself."""
-        return self.text == "stats"
+        """The same as `is_summary`."""
+        return self.is_summary
+
+    @property
+    def is_summary(self) -> bool:
+        """Whether this is `stats` or `moments`, which give a float32 vector with named entries."""
+        return self.text in SUMMARIES
 
     def dropped(self, ndim: int) -> set[int]:
         """Return the axes of a tensor that its reduction lacks. A function's are unknown."""
@@ -54,7 +60,7 @@ def _reduction(value: object) -> Reduction:
         raise ValueError(_FORMS)
     word, colon, rest = "".join(value.split()).partition(":")
     name = word.lower()
-    if name in ("stats", *OVER_AXES) and not colon:
+    if name in (*SUMMARIES, *OVER_AXES) and not colon:
         return Reduction(name, name)
     if name in OVER_AXES and _AXES.fullmatch(rest):
         axes = tuple(map(int, rest.split(",")))

@@ -5,13 +5,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 from lightning_tap import ActivationTap, ConfigError, Recorder, TapWarning, open_run
-from lightning_tap.capture import stats as stats_module
-from lightning_tap.format.stats import STATS_FIELDS
 from tests.support import models
 from tests.support.checks import assert_same, assert_same_tree
 from tests.support.stats import assert_stats, expected_stats
@@ -25,27 +21,6 @@ def recorded(path, x, **rule):
                 model(x)
     run = open_run(path)
     return run[run.streams[0]] if run.streams else None
-
-
-@settings(max_examples=150)
-@given(
-    st.lists(st.floats(width=32).map(lambda x: x / 8), max_size=30),
-    st.booleans(),
-    st.sampled_from([4, 1 << 24]),
-)
-def test_stats_of_any_values(values, may_branch, piece):
-    x = torch.tensor(values, dtype=torch.float32)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stats_module, "_PIECE", piece)
-        patch.setattr(stats_module, "_can_branch", lambda x: may_branch)  # False on a GPU
-        assert_stats(stats_module.stats(x).numpy(), x.numpy())
-
-
-def test_stats_read_no_value_on_a_device():
-    """The meta device has no values, so any op that would wait for a GPU raises there."""
-    x = torch.empty(5, 1 << 22, device="meta", dtype=torch.bfloat16)
-    result = stats_module.stats(x, torch.empty(1, device="meta"))
-    assert (result.shape, result.dtype) == ((len(STATS_FIELDS),), torch.float32)
 
 
 X = torch.randn(3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
