@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -29,8 +30,13 @@ class TapWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issue a `TapWarning` from the caller's line."""
-    warnings.warn(message, TapWarning, stacklevel=2)
+    """Issue a `TapWarning` from the caller's line, also if the same text was issued before.
+
+    `warnings.warn` would take a second run's warnings for repeats of the first's, and drop them.
+    """
+    caller = sys._getframe(1)
+    place = caller.f_code.co_filename, caller.f_lineno, caller.f_globals["__name__"]
+    warnings.warn_explicit(message, TapWarning, *place)
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 3) -> str:

@@ -12,7 +12,19 @@ from tests.support.checks import ROOT, run_python
 
 PACKAGE = ROOT / "lightning_tap"
 LAYERS = [
-    *("__main__", "cli", "demo", "__init__", "callback", "huggingface", "recorder", "run"),
+    *(
+        "__main__",
+        "cli",
+        "demo",
+        "__init__",
+        "callback",
+        "huggingface",
+        "recorder",
+        "recording",
+        "huggingface",
+        "recorder",
+        "run",
+    ),
     *("capture", "analysis", "housekeeping", "replay", "write", "read", "tensors", "sink"),
     *("transfer", "format", "store", "config", "_compat", "cleanup", "bars", "errors"),
 ]

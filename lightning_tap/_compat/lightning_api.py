@@ -1,0 +1,28 @@
+"""The private state of a Lightning Trainer's loops."""
+
+from typing import Any
+
+from lightning_tap._compat import needed_for
+
+
+@needed_for("Recording from a Trainer", "lightning")
+def batches_done(trainer: Any) -> int:
+    """Count the training batches that a resume would not run again."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+@needed_for("Recording a step that takes dataloader_iter", "lightning")
+def steps_in_pass(trainer: Any) -> int:
+    """Count the steps that the running loop has finished in this pass over the data."""
+    loop = trainer.fit_loop.epoch_loop if trainer.training else trainer._active_loop
+    return int(loop.batch_progress.current.completed)
+
+
+@needed_for("Sending metrics to a Trainer's loggers", "lightning")
+def logging_step(trainer: Any) -> int | None:
+    """Return the step under which the Trainer logs this training batch, or None if it does not."""
+    if not trainer._logger_connector.should_update_logs:
+        return None
+    if trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
+        return None
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -1,0 +1,80 @@
+"""The private tables of modules and optimizers, and the marks that other libraries leave there."""
+
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_tap._compat import needed_for
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
+"""Attributes that FSDP1 gives to parameters."""
+DEEPSPEED_MARKS = frozenset({"_hp_mapping", "ds_id"})
+"""Attributes that DeepSpeed gives to parameters. The second is of ZeRO stage 3."""
+
+
+@needed_for("Finding a model's layers")
+def children(module: nn.Module) -> Any:
+    """Return the table of a module's children. `named_children` leaves out a repeated one."""
+    return module._modules
+
+
+@needed_for("Finding a model's parameters")
+def tables(modules: Iterable[nn.Module]) -> list[Any]:
+    """Return the live tables in which modules keep their children and their parameters."""
+    return [table for module in modules for table in (module._modules, module._parameters)]
+
+
+def is_torchscript(module: nn.Module) -> bool:
+    """Tell a TorchScript module, also in versions of torch that no longer have the class."""
+    script = sys.modules.get("torch.jit._script")
+    return isinstance(module, getattr(script, "ScriptModule", ()))
+
+
+@needed_for("Removing hooks")
+def remove_hook(owner: nn.Module | Optimizer, hook: object) -> None:
+    """Remove a forward or step hook without its handle, which an interrupt may have lost."""
+    for name in _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS:
+        table = getattr(owner, name)
+        for key in [key for key, other in table.items() if other == hook]:
+            if isinstance(owner, nn.Module):
+                owner._forward_pre_hooks_with_kwargs.pop(key, None)
+            del table[key]
+
+
+@contextmanager
+def shards_in_place(root: nn.Module) -> Iterator[None]:
+    """Within the block, FSDP2's modules hold their shards, and `state_dict()` changes nothing.
+
+    After a validation pass, or with resharding off, they hold gathered copies, perhaps in a lower
+    precision. `state_dict()` would free those, and the next forward pass would gather them again:
+    a collective more, for which a rank that records nothing would leave the others waiting.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    with ExitStack() as undo:
+        if fsdp and fsdp.FSDPModule.__subclasses__():  # `fully_shard` makes one for each class
+            _swap_in_shards(undo, [m for m in root.modules() if isinstance(m, fsdp.FSDPModule)])
+        yield
+
+
+@needed_for("Recording parameters under FSDP2")
+def _swap_in_shards(undo: ExitStack, modules: Collection[Any]) -> None:
+    for module in modules:
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)  # older versions have only one
+        for group in [state._fsdp_param_group] if groups is None else groups:
+            if not group or group.is_sharded:
+                continue
+            before = group._sharded_state
+            undo.callback(setattr, group, "_sharded_state", before)
+            group._sharded_state = type(before).SHARDED
+            for parameter in group.fsdp_params:
+                info = parameter._module_info
+                undo.callback(parameter._setattr_on_modules, getattr(info.module, info.param_name))
+                parameter._setattr_on_modules(parameter.sharded_param)
