@@ -76,10 +76,20 @@ class Grid:
             yield number, start - first, min(size, stop - first)
             start = first + size
 
-    def key(self, number: int) -> str:
-        """Name a chunk's file."""
+    @cached_property
+    def chunks_in_row(self) -> tuple[int, ...]:
+        """How many chunks lie along each axis but the first."""
+        pairs = zip(self.row_shape, self.chunk_shape[1:], strict=True)
+        return tuple(-(-length // step) for length, step in pairs)
+
+    def coordinates(self, number: int) -> list[int]:
+        """Return a chunk's position along each axis, counted in chunks."""
         inner = []
-        for length, step in zip(self.row_shape[::-1], self.chunk_shape[:0:-1], strict=True):
-            number, place = divmod(number, -(-length // step))
-            inner.append(place)
-        return ".".join(map(str, ("c", number, *reversed(inner))))
+        for count in reversed(self.chunks_in_row):
+            number, coordinate = divmod(number, count)
+            inner.append(coordinate)
+        return [number, *reversed(inner)]
+
+    def key(self, number: int) -> str:
+        """Name a chunk's file, in an array without shards."""
+        return ".".join(map(str, ("c", *self.coordinates(number))))

@@ -27,7 +27,7 @@ class DType:
             return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.uint8)
         if self.name == "complex32":
             return raw.view(np.float16).astype(np.float32).view(np.uint8)
-        return _float8_bits(self.name)[raw].view(np.uint8)
+        return float8_bits(self.name)[raw].view(np.uint8)
 
     def all_finite(self, raw: NDArray[np.uint8]) -> bool:
         """Say whether a tensor's bytes hold no NaN and no infinity."""
@@ -39,43 +39,61 @@ class DType:
         """Say whether the bytes of a float16 or bfloat16 tensor hold an infinity."""
         return bool((raw.view(np.uint16) & 0x7FFF == _HALF_INFINITY[self.name]).any())
 
+    def narrow(self, stored: NDArray[Any]) -> NDArray[np.uint8]:
+        """Turn stored values back into a tensor's bytes."""
+        flat = np.ascontiguousarray(stored).reshape(-1)
+        if self.itemsize == self.stored.itemsize:
+            return flat.view(np.uint8)
+        if self.name == "bfloat16":  # as bits, since a cast would change NaNs
+            return (flat.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+        if self.name == "complex32":
+            return flat.view(np.float32).astype(np.float16).view(np.uint8)
+        bits = float8_bits(self.name)
+        codes = np.argsort(bits).astype(np.uint8)
+        return codes[np.searchsorted(bits[codes], flat.view(np.uint32))]
+
     def to_tensor(self, stored: NDArray[Any]) -> Any:
         """Turn stored values back into a tensor of this dtype."""
         import torch
 
-        flat = np.ascontiguousarray(stored).reshape(-1)
         if self.itemsize == self.stored.itemsize:
-            return torch.from_numpy(flat).reshape(stored.shape)
+            return torch.from_numpy(np.ascontiguousarray(stored).reshape(-1)).reshape(stored.shape)
         dtype = getattr(torch, self.name)
-        if not flat.size:
+        if not stored.size:
             return torch.empty(stored.shape, dtype=dtype)
-        narrow: NDArray[Any]
-        if self.name == "bfloat16":
-            narrow = (flat.view(np.uint32) >> 16).astype(np.uint16)  # a cast would change NaNs
-        elif self.name == "complex32":
-            narrow = flat.view(np.float32).astype(np.float16)
-        else:
-            bits = _float8_bits(self.name)
-            codes = np.argsort(bits).astype(np.uint8)
-            narrow = codes[np.searchsorted(bits[codes], flat.view(np.uint32))]
-        return torch.from_numpy(narrow).view(dtype).reshape(stored.shape)
+        return torch.from_numpy(self.narrow(stored)).view(dtype).reshape(stored.shape)
 
 
 @cache
-def _float8_bits(name: str) -> NDArray[np.uint32]:
+def float8_bits(name: str) -> NDArray[np.uint32]:
     """The float32 bits for each of the 256 codes. A NaN carries its code as its payload."""
-    import torch
-
-    codes = np.arange(256, dtype=np.uint8)
-    wide = torch.from_numpy(codes).view(getattr(torch, name)).float().numpy()
-    return np.where(np.isnan(wide), codes.astype(np.uint32) | _QUIET_NAN, wide.view(np.uint32))
+    codes = np.arange(256)
+    mantissa_bits, bias, nans = _FLOAT8[name.removeprefix("float8_")]
+    if mantissa_bits:
+        exponent, mantissa = divmod(codes & 0x7F, 1 << mantissa_bits)
+        fraction = mantissa / (1 << mantissa_bits) + (exponent > 0)
+        values = np.where(codes & 0x80, -1.0, 1.0) * np.ldexp(fraction, exponent.clip(1) - bias)
+    else:
+        values = np.ldexp(1.0, codes.clip(max=254) - bias)
+    if name == "float8_e5m2":
+        values[[0x7C, 0xFC]] = np.inf, -np.inf
+    bits = values.astype(np.float32).view(np.uint32)
+    bits[nans] = codes[nans] | _QUIET_NAN
+    return bits
 
 
 _SAME = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
-_FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# The bits of the mantissa, the bias of the exponent, and the codes that are NaN.
+_FLOAT8 = {
+    "e4m3fn": (3, 7, [0x7F, 0xFF]),
+    "e4m3fnuz": (3, 8, [0x80]),
+    "e5m2": (2, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]),
+    "e5m2fnuz": (2, 16, [0x80]),
+    "e8m0fnu": (0, 127, [0xFF]),
+}
 
 DTYPES = {
     dtype.name: dtype

@@ -76,18 +76,20 @@ def _with_checksum(pieces: list[Bytes]) -> list[Bytes]:
     return [*pieces, checksum.to_bytes(4, "little")]
 
 
-def decode(file: bytes, content: NDArray[np.uint8]) -> None:
-    """Fill `content` from a chunk's file. A ValueError says what is wrong with the file."""
+def decode(file: Bytes, size: int, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+    """Return the `size` bytes that a chunk holds. A ValueError says what is wrong with it."""
     frame = memoryview(file)[:-4]
     if len(frame) < _HEADER.size or crc32c(frame) != checksum_of(file):
         raise ValueError("fails its checksum")
     *_, content_size, _, frame_size = _HEADER.unpack_from(frame)
-    if (content_size, frame_size) != (len(content), len(frame)):
+    if (content_size, frame_size) != (size, len(frame)):
         raise ValueError("has another size than its array's metadata says")
+    content = np.empty(size, np.uint8) if out is None else out
     try:
         blosc.decompress(frame, content)
     except RuntimeError:
         raise ValueError("is no Blosc frame") from None
+    return content
 
 
 def checksum_of(file_end: Bytes) -> int:

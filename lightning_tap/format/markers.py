@@ -9,6 +9,7 @@ from lightning_tap.errors import DamageError
 from lightning_tap.format import nodes
 from lightning_tap.format.names import OWN
 from lightning_tap.format.parts import checksum
+from lightning_tap.format.shards import Extent
 from lightning_tap.store import Store
 
 # Fixed by format 1. Anything new goes into `extra`, which has a checksum of its own.
@@ -32,6 +33,18 @@ class PartEntry(NamedTuple):
     checksums_digest: int
     tail_bytes: int
     tail_digest: int
+    tail_offset: int | None = None
+    tail_length: int | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the part's data is in shards. Only then are the last two numbers stored."""
+        return self.tail_offset is not None
+
+    @property
+    def tail_extent(self) -> Extent | None:
+        """Where the unfinished chunk lies in its shard, if there is one."""
+        return Extent(self.tail_offset or 0, self.tail_length) if self.tail_length else None
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class Marker:
             "state": self.state,
             "steps": self.steps,
             "partial": self.partial,
-            "parts": self.parts,
+            "parts": {path: e if e.is_sharded else e[:-2] for path, e in self.parts.items()},
             "triggers": self.triggers,
             "loss_is_scaled": self.loss_is_scaled,
         }

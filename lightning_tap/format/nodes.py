@@ -8,10 +8,14 @@ import numpy as np
 
 from lightning_tap.format.chunks import Grid
 from lightning_tap.format.index import UNKNOWN
+from lightning_tap.format.shards import ShardGrid
 
 METADATA = "zarr.json"
+CHUNK_COLUMNS = ("checksum", "offset", "length")
 
 _KEY_ENCODING = {"name": "default", "configuration": {"separator": "."}}
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_INDEX_CODECS = [_BYTES, {"name": "crc32c"}]
 
 
 def group(attributes: Mapping[str, Any] | None = None) -> bytes:
@@ -19,10 +23,12 @@ def group(attributes: Mapping[str, Any] | None = None) -> bytes:
     return _dump({"node_type": "group", "attributes": attributes or {}})
 
 
-def data_array(rows: int, grid: Grid, dtype: np.dtype[Any], small: bool) -> bytes:
+def data_array(
+    rows: int, grid: Grid, dtype: np.dtype[Any], small: bool, shards: ShardGrid | None = None
+) -> bytes:
     """Describe a part's `data`."""
     dimensions = ["row", *(f"axis{axis + 1}" for axis in range(len(grid.row_shape)))]
-    return _array(rows, grid, dtype, dimensions, small=small)
+    return _array(rows, grid, dtype, dimensions, small=small, shards=shards)
 
 
 def index_array(records: int, grid: Grid, columns: list[str]) -> bytes:
@@ -33,8 +39,12 @@ def index_array(records: int, grid: Grid, columns: list[str]) -> bytes:
 
 
 def checksums_array(chunks: int, grid: Grid) -> bytes:
-    """Describe a part's `checksums`."""
-    return _array(chunks, grid, np.dtype(np.int64), ["chunk"], small=True, fill=UNKNOWN)
+    """Describe a part's `checksums`, or its `chunks` if the grid has columns."""
+    dimensions, attributes = ["chunk"], {}
+    if grid.row_shape:
+        dimensions, attributes = ["chunk", "fact"], {"columns": CHUNK_COLUMNS}
+    int64 = np.dtype(np.int64)
+    return _array(chunks, grid, int64, dimensions, small=True, fill=UNKNOWN, attributes=attributes)
 
 
 def _array(
@@ -46,6 +56,7 @@ def _array(
     small: bool = False,
     fill: int = 0,
     attributes: Mapping[str, Any] | None = None,
+    shards: ShardGrid | None = None,
 ) -> bytes:
     # Each Blosc frame says how it was made, whatever is announced here.
     blosc = {
@@ -55,41 +66,59 @@ def _array(
         "typesize": dtype.itemsize,
         "blocksize": 0,
     }
+    codecs = [_BYTES, {"name": "blosc", "configuration": blosc}, {"name": "crc32c"}]
+    if shards:
+        sharding = {
+            "chunk_shape": grid.chunk_shape,
+            "codecs": codecs,
+            "index_codecs": _INDEX_CODECS,
+            "index_location": "start",
+        }
+        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+    file_shape = shards.shape if shards else grid.chunk_shape
     return _dump(
         {
             "node_type": "array",
             "shape": [rows, *grid.row_shape],
             "data_type": dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid.chunk_shape}},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": file_shape}},
             "chunk_key_encoding": _KEY_ENCODING,
             "fill_value": {"b": False, "c": [0.0, 0.0]}.get(dtype.kind, fill),
-            "codecs": [
-                {"name": "bytes", "configuration": {"endian": "little"}},
-                {"name": "blosc", "configuration": blosc},
-                {"name": "crc32c"},
-            ],
+            "codecs": codecs,
             "dimension_names": dimensions,
             "attributes": attributes or {},
         }
     )
 
 
-def native_grid(document: Mapping[str, Any]) -> Grid | None:
-    """Return an array's grid, or None if another tool has rewritten it in another encoding."""
+def native_layout(document: Mapping[str, Any]) -> tuple[Grid | None, ShardGrid | None]:
+    """Return an array's chunks and shards; neither if another tool has encoded it."""
     codecs = document["codecs"]
+    chunk = file_shape = tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
+    if is_sharded := [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+        sharding = codecs[0]["configuration"]
+        if (sharding.get("index_location"), sharding["index_codecs"]) != ("start", _INDEX_CODECS):
+            return None, None
+        codecs, chunk = sharding["codecs"], tuple(sharding["chunk_shape"])
     if (
         [codec["name"] for codec in codecs] != ["bytes", "blosc", "crc32c"]
         or codecs[0].get("configuration", {}).get("endian", "little") != "little"
         or document["chunk_key_encoding"] != _KEY_ENCODING
     ):
-        return None
+        return None, None
     rows = tuple(document["shape"][1:])
-    chunk = tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
-    if len(chunk) != len(rows) + 1 or min(chunk) < 1:
+    if len(chunk) != len(rows) + 1 or not all(type(n) is int and n > 0 for n in chunk + file_shape):
         raise ValueError("its chunks don't fit its shape")
     first = next((axis for axis, length in enumerate(chunk) if length > 1), len(rows))
-    contiguous = 0 in rows or chunk[first + 1 :] == rows[first:]
-    return Grid(rows, chunk) if contiguous else None
+    if 0 not in rows and chunk[first + 1 :] != rows[first:]:
+        return None, None
+    grid = Grid(rows, chunk)
+    if not is_sharded:
+        return grid, None
+    shards = ShardGrid(grid, tuple(a // b for a, b in zip(file_shape, chunk, strict=True)))
+    if shards.shape != file_shape:
+        raise ValueError("its chunks don't fit its shards")
+    return grid, shards
 
 
 def _dump(document: dict[str, Any]) -> bytes:

@@ -8,8 +8,9 @@ from typing import Any
 from crc32c import crc32c
 
 from lightning_tap.format.chunks import Grid
+from lightning_tap.format.shards import REQUIREMENT, ShardGrid
 
-KNOWN_REQUIREMENTS = frozenset({"json", "shard"})
+KNOWN_REQUIREMENTS = frozenset({"json", "shard", REQUIREMENT})
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,16 @@ class PartInfo:
     reduce: str | None = None
     fields: tuple[str, ...] = ()
 
-    def attributes(self) -> dict[str, Any]:
-        """Return the attributes of the part's group."""
+    def attributes(self, shards: ShardGrid | None = None) -> dict[str, Any]:
+        """Return the attributes of the part's group, given the shards of its `data`."""
+        needs = {"json": self.torch_dtype is None, "shard": self.shard, REQUIREMENT: shards}
         attributes: dict[str, Any] = {
             "rank": self.rank,
             "attempt": self.attempt,
             "torch_dtype": self.torch_dtype,
             "layout": self.layout,
             "folded": self.folded,
-            "requires": ["json"] * (self.torch_dtype is None) + ["shard"] * bool(self.shard),
+            "requires": [word for word, is_needed in needs.items() if is_needed],
         }
         if self.shard:
             attributes |= {"global_shape": self.shard.global_shape, "offset": self.shard.offset}
@@ -61,9 +63,11 @@ class PartInfo:
         reduce, fields = given.get("reduce"), tuple(given.get("fields", ()))
         return cls(**{key: given[key] for key in keys}, shard=shard, reduce=reduce, fields=fields)
 
-    def digest(self, path: str, data_type: str, grid: Grid) -> int:
+    def digest(self, path: str, data_type: str, grid: Grid, shards: ShardGrid | None = None) -> int:
         """Checksum all that gives the part's bytes their meaning."""
-        facts = [path, self.attributes(), data_type, grid.row_shape, grid.chunk_shape]
+        facts = [path, self.attributes(shards), data_type, grid.row_shape, grid.chunk_shape]
+        if shards:
+            facts.append(shards.shape)
         return checksum(facts)
 
 

@@ -70,7 +70,7 @@ class Array:
         try:
             self.shape: tuple[int, ...] = tuple(map(int, self.document["shape"]))
             self.dtype: np.dtype[Any] = np.dtype(str(self.document["data_type"]))
-            self.grid = nodes.native_grid(self.document) if strict else None
+            self.grid = nodes.native_layout(self.document)[0] if strict else None
             if self.dtype.kind not in "biufc" or min(self.shape) < 0:
                 raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -101,7 +101,7 @@ class Array:
         try:
             if (file := self._store.get(key)) is None:
                 raise ValueError("is missing")
-            frames.decode(file, content)
+            frames.decode(file, len(content), content)
             if self.committed and not self.committed.holds(number, file, content):
                 raise ValueError("is not the version that was committed")
         except ValueError as error:

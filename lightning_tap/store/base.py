@@ -30,6 +30,10 @@ class Store(ABC):
         """Return a file's content, or None if there is no such file."""
 
     @abstractmethod
+    def get_range(self, key: str, offset: int, length: int) -> bytes | None:
+        """Return some of a file's bytes, or fewer where it ends; None if there is no such file."""
+
+    @abstractmethod
     def put(self, key: str, *pieces: Bytes) -> None:
         """Replace a file atomically by the pieces, joined. Its folder must exist."""
 

@@ -5,14 +5,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 # By name, since each comes from a package that may not be installed.
-_PASSING_CLASSES = frozenset(
+_TRANSIENT_CLASSES = frozenset(
     {
         *("ConnectionError", "TimeoutError", "IncompleteRead"),  # Python's; botocore has the first
         *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
         *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
     }
 )
-_PASSING_STATUSES = frozenset({408, 409, 429, 500, 502, 503, 504})
+_TRANSIENT_STATUSES = frozenset({408, 409, 429, 500, 502, 503, 504})
+# S3 sends these with status 400, which otherwise means that the request itself is wrong.
+_TRANSIENT_S3_CODES = frozenset(
+    {
+        *("ThrottlingException", "KMS.ThrottlingException", "RequestTimeout"),
+        *("IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
+    }
+)
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|connection_string", re.I)
 # A password may hold slashes, as those of AWS do, but a port is no password. In Azure's URLs the
 # name before the @ is a container's.
@@ -26,13 +33,19 @@ def without_credentials(path: str) -> str:
     return _CREDENTIALS.sub("", path).partition("?")[0] if "://" in path else path
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Say whether the same request may well succeed in a moment."""
     return any(
-        _PASSING_CLASSES & {cls.__name__ for cls in type(link).__mro__}
-        or _status(link) in _PASSING_STATUSES
+        _TRANSIENT_CLASSES & {cls.__name__ for cls in type(link).__mro__}
+        or _status(link) in _TRANSIENT_STATUSES
+        or _response(link).get("Error", {}).get("Code") in _TRANSIENT_S3_CODES
         for link in _chain(error)
     )
+
+
+def status_of(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error, if it has one."""
+    return next(filter(None, map(_status, _chain(error))), None)
 
 
 def describe(error: BaseException, url: str, options: Mapping[str, Any]) -> str:
@@ -53,13 +66,17 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _status(error: BaseException) -> int | None:
+def _response(error: BaseException) -> Mapping[str, Any]:
     response = getattr(error, "response", None)
-    if isinstance(response, Mapping):
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    else:
-        status = getattr(error, "status", None) or getattr(error, "status_code", None)
-    return status if isinstance(status, int) else None
+    return response if isinstance(response, Mapping) else {}
+
+
+def _status(error: BaseException) -> int | None:
+    found = [
+        _response(error).get("ResponseMetadata", {}).get("HTTPStatusCode"),  # botocore
+        *(getattr(error, name, None) for name in ("status", "status_code", "code")),
+    ]
+    return next((status for status in found if isinstance(status, int)), None)
 
 
 def _secrets(options: Mapping[str, Any], within_secret: bool = False) -> Iterator[str]:

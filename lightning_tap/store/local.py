@@ -31,6 +31,15 @@ class LocalStore(Store):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def get_range(self, key: str, offset: int, length: int) -> bytes | None:
+        try:
+            with open(f"{self.path}/{key}", "rb") as file:  # noqa: PTH123
+                size = os.fstat(file.fileno()).st_size  # a damaged index may ask for any range
+                file.seek(min(offset, size))
+                return file.read(min(length, size))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def put(self, key: str, *pieces: Bytes) -> None:
         # Text in place of pathlib: this runs once a chunk, holding the GIL that training needs.
         path = f"{self.path}/{key}"

@@ -5,12 +5,13 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 from lightning_tap.errors import TapError
 from lightning_tap.store.base import TEMPORARY, Bytes, Store
 from lightning_tap.store.connections import REQUESTS, Connection, connect
-from lightning_tap.store.failures import describe, is_passing, without_credentials
+from lightning_tap.store.failures import describe, is_transient, status_of, without_credentials
 from lightning_tap.store.lease import Lease
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ _JITTER = random.SystemRandom()  # training may depend on the state of the rando
 
 
 class UrlStore(Store):
-    """Retries passing errors for `patience` seconds. It can be pickled, and used after a fork."""
+    """Retries transient errors for `patience` seconds. It can be pickled, and used after a fork."""
 
     requests = REQUESTS
 
@@ -36,11 +37,21 @@ class UrlStore(Store):
         return UrlStore, (self._url, self._options, self._patience)
 
     def get(self, key: str) -> bytes | None:
+        return self._read(key)
+
+    def get_range(self, key: str, offset: int, length: int) -> bytes | None:
+        return self._read(key, start=offset, end=offset + length)
+
+    def _read(self, key: str, **span: int) -> bytes | None:
         def read(files: Any, path: str) -> bytes | None:
             try:
-                return bytes(files.cat_file(path))
+                return bytes(files.cat_file(path, **span))
             except (FileNotFoundError, NotADirectoryError):
                 return None
+            except Exception as error:
+                if status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return b""  # the file is cut short
+                raise
 
         return self._request(key, read)
 
@@ -66,7 +77,7 @@ class UrlStore(Store):
             except FileExistsError:
                 pass
             except Exception as error:
-                if is_passing(error):
+                if is_transient(error):
                     raise
                 return bool(files.exists(path))  # some servers word "it exists" their own way
             return True
@@ -137,16 +148,16 @@ class UrlStore(Store):
                     lease.check()
                 result = action(files, f"{root}/{key}".rstrip("/"))
             except _Unreachable as error:  # the lease's own request
-                passing, problem = True, error.problem
+                transient, problem = True, error.problem
             except (TapError, NotADirectoryError):
                 raise
             except Exception as error:
-                passing, problem = is_passing(error), describe(error, self._url, self._options)
+                transient, problem = is_transient(error), describe(error, self._url, self._options)
             else:
                 self._has_answered = True
                 return result
             # Out here, so that the library's error, which may quote a secret, is no context.
-            if not passing:
+            if not transient:
                 raise TapError(
                     f"{self.path}/{key} was refused ({problem}): check the path, the "
                     "credentials and storage_options"
@@ -168,7 +179,7 @@ class UrlStore(Store):
 
 
 class _Unreachable(TapError):
-    """Passing errors went on for too long."""
+    """Transient errors went on for too long."""
 
     def __init__(self, message: str, problem: str = "") -> None:
         super().__init__(message)

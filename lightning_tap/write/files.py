@@ -236,7 +236,7 @@ class _Table:
         for number, start, stop in grid.cover(first, first + len(flat)):
             chunk = np.full(grid.chunk_size, index.UNKNOWN, np.int64)
             if start:
-                frames.decode(self._last_chunk, chunk.view(np.uint8))
+                frames.decode(self._last_chunk, chunk.nbytes, chunk.view(np.uint8))
             chunk[start:stop], flat = flat[: stop - start], flat[stop - start :]
             self._last_chunk = b"".join(frames.encode(chunk.view(np.uint8), 8, "small"))
             self._run.put(f"{self._path}/{grid.key(number)}", self._last_chunk)
