@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tap.capture.fingerprint import fingerprint
 from lightning_tap.capture.moments import start_moments
 from lightning_tap.capture.pieces import Partial
 from lightning_tap.capture.stats import start_stats
@@ -24,8 +25,13 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def reduce(how: Reduction, value: Any, scale: Tensor | None) -> tuple[Any, Tensor | None]:
-    """Return the reduced value, and the loss scale that its copy has yet to take out."""
+def reduce(
+    how: Reduction, value: Any, scale: Tensor | None, batch_axis: int | None = 0
+) -> tuple[Any, Tensor | None]:
+    """Return the reduced value, and the loss scale that its copy has yet to take out.
+
+    Only a fingerprint uses `batch_axis`, which is None for a tensor that has no samples.
+    """
     if how.is_summary:
         return start_summary(how, value, scale).result(), None
     tensor = _local_tensor(value, how)
@@ -34,6 +40,8 @@ def reduce(how: Reduction, value: Any, scale: Tensor | None) -> tuple[Any, Tenso
             return _call(how.function, tensor, scale), None
         if tensor.is_nested or tensor.layout is not torch.strided:
             raise UnstorableError(f"{how.text} needs a dense tensor: write reduce: stats")
+        if how.is_fingerprint:
+            return fingerprint(tensor, batch_axis), scale
         return _along_axes(how, tensor, scale)
 
 

@@ -10,10 +10,12 @@ from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 OVER_AXES = ("mean", "sum", "std", "min", "max", "norm")
 SUMMARIES = ("stats", "moments")
+FINGERPRINT = "fingerprint"
 
 _FORMS = (
-    "write 'stats' or 'moments'; one of mean, sum, std, min, max and norm with its axes, as in "
-    "'mean:2,3'; 'index:1=0' or 'index:1=-8:'; or a function's import path, as in 'my_module.pool'"
+    "write 'stats', 'moments' or 'fingerprint'; one of mean, sum, std, min, max and norm with its "
+    "axes, as in 'mean:2,3'; 'index:1=0' or 'index:1=-8:'; or a function's import path, as in "
+    "'my_module.pool'"
 )
 _NUMBER = r"-?[0-9]+"
 _AXES = re.compile(rf"{_NUMBER}(,{_NUMBER})*")
@@ -44,10 +46,17 @@ class Reduction:
         """Whether this is `stats` or `moments`, which give a float32 vector with named entries."""
         return self.text in SUMMARIES
 
+    @property
+    def is_fingerprint(self) -> bool:
+        """Whether this is `fingerprint`, which gives a short vector for each sample."""
+        return self.text == FINGERPRINT
+
     def dropped(self, ndim: int) -> set[int]:
         """Return the axes of a tensor that its reduction lacks. A function's are unknown."""
         if self.function or isinstance(self.index, slice):
             return set()
+        if self.is_fingerprint:
+            return set(range(1, ndim))
         return set(range(ndim)) if self.axes is None else {a % max(1, ndim) for a in self.axes}
 
 
@@ -60,7 +69,7 @@ def _reduction(value: object) -> Reduction:
         raise ValueError(_FORMS)
     word, colon, rest = "".join(value.split()).partition(":")
     name = word.lower()
-    if name in (*SUMMARIES, *OVER_AXES) and not colon:
+    if name in (*SUMMARIES, FINGERPRINT, *OVER_AXES) and not colon:
         return Reduction(name, name)
     if name in OVER_AXES and _AXES.fullmatch(rest):
         axes = tuple(map(int, rest.split(",")))
