@@ -72,8 +72,8 @@ def notes(reader: RunReader) -> list[str]:
     ]
     for stage, steps in reader.partial_steps.items():
         found.append(f"Partial {stage} steps, which an exception ended: {steps}")
-    for stage, steps in reader.view.incomplete_steps.items():
-        span = f"{stage} steps {steps[0]} to {steps[-1]}".strip().capitalize()
+    for stage, lagging in reader.view.incomplete_steps.items():
+        span = f"{stage} steps {lagging[0]} to {lagging[-1]}".strip().capitalize()
         found.append(f"{span} are on only some ranks: the others lag, or died before a commit.")
     for each in reader.triggers:
         where = f"{each['stage']} step {each['step']}, rank {each['rank']}"

@@ -12,8 +12,8 @@ def checked(name: str, value: object, kind: Any) -> Any:
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        mend = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise ConfigError(f"{name}={value!r}: {mend}") from None
+        hint = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise ConfigError(f"{name}={value!r}: {hint}") from None
 
 
 def several(given: Any) -> tuple[Any, ...]:

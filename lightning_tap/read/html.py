@@ -32,28 +32,27 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def of_records(records: Records, heading: str) -> str:
     """Show the index, or its two ends, without the columns that tell nothing."""
-    index = records.table
     heads = [
         name
-        for name in index.dtype.names or ()
+        for name in records.table.dtype.names or ()
         if name not in _NEVER
         and not name.startswith("dim")
-        and (index[name] >= (0 if name in _ALWAYS else 1)).any()
+        and (records.table[name] >= (0 if name in _ALWAYS else 1)).any()
     ]
 
-    def row(place: int | None) -> list[Any]:
-        if place is None:
+    def row(index: int | None) -> list[Any]:
+        if index is None:
             return ["…"] * (len(heads) + 2)
-        info = records.part(place).info
-        shape = records.shape(place) if info.torch_dtype else ""
-        return [*(index[name][place] for name in heads), shape, info.torch_dtype or "json"]
+        info = records.part(index).info
+        shape = records.shape(index) if info.torch_dtype else ""
+        return [*(records.table[name][index] for name in heads), shape, info.torch_dtype or "json"]
 
-    rows = map(row, both_ends(len(index), _RECORDS))
+    rows = map(row, both_ends(len(records), _RECORDS))
     return f"<p>{text(heading)}</p>{table([*heads, 'shape', 'dtype'], rows)}"
 
 
 def both_ends(count: int, most: int) -> list[int | None]:
-    """Return the places to show, with None for those in the middle that are left out."""
+    """Return the indexes to show, with None for those in the middle that are left out."""
     if count <= most:
         return list(range(count))
     return [*range(most // 2), None, *range(count - most // 2, count)]

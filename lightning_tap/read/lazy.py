@@ -61,7 +61,7 @@ def _block_bytes(given: int | str | None) -> int:
 def _cuts(rows: Rows, block_rows: int) -> list[int]:
     cuts = [0]
     while (limit := cuts[-1] + block_rows) < len(rows):
-        aligned = rows.cut_before(limit)
+        aligned = rows.map.cut_before(limit)
         cuts.append(aligned if aligned > cuts[-1] else limit)
     return [*cuts, len(rows)]
 

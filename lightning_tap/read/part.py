@@ -1,4 +1,4 @@
-"""One part of a stream, as far as its marker vouches for it."""
+"""One part of a stream, as far as its marker has committed it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,19 +12,23 @@ from numpy.typing import NDArray
 
 from lightning_tap.errors import DamageError, TapError
 from lightning_tap.format import index, nodes
+from lightning_tap.format.arrays import ArrayFiles, BadFileError, read_document
+from lightning_tap.format.chunks import Grid
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.markers import PartEntry
 from lightning_tap.format.names import StreamName
 from lightning_tap.format.parts import KNOWN_REQUIREMENTS, PartInfo
-from lightning_tap.read.arrays import Array, BadFileError, Committed, read_document
+from lightning_tap.read.plan import ReadPlan
+from lightning_tap.read.rewritten import RewrittenArray
 from lightning_tap.store import Store
 
 T = TypeVar("T")
 
 _START, _STOP = index.COLUMNS.index("start"), index.COLUMNS.index("stop")
+_MOST_COLUMNS = 1024
 
 
-class _Once(Generic[T]):
+class _CachedProperty(Generic[T]):
     """As `cached_property`, which in Python 3.11 lets only one part at a time read its files."""
 
     def __init__(self, read: Callable[[Any], T]) -> None:
@@ -59,7 +63,7 @@ class StoredPart:
         facts = self.store, self.stream, self.path, self.entry, self.last_step, self._strict
         return StoredPart, facts
 
-    @_Once
+    @_CachedProperty
     def info(self) -> PartInfo:
         """The part's attributes."""
         with self.naming_damage():
@@ -77,61 +81,62 @@ class StoredPart:
                 pass
             raise BadFileError(f"{self.path}/{nodes.METADATA}", "is damaged")
 
-    @_Once
-    def data(self) -> Array:
-        """The part's rows."""
-        info, entry = self.info, self.entry
+    @_CachedProperty
+    def size(self) -> int:
+        """The number of elements that are committed."""
+        return self.entry.recorded_bytes // DTYPES[self.info.torch_dtype or "uint8"].itemsize
+
+    @_CachedProperty
+    def data(self) -> ArrayFiles:
+        """The metadata of the part's rows, checked against the marker."""
+        info = self.info
         with self.naming_damage():
-            data = Array(self.store, f"{self.path}/data", self._strict)
-            if not self._strict:
-                return data
-            if (
-                not data.grid
-                or info.digest(self.path, data.dtype.name, data.grid) != entry.metadata_digest
-            ):
+            data = ArrayFiles(self.store, f"{self.path}/data", self._strict)
+            metadata = f"{data.path}/{nodes.METADATA}"
+            if self._strict and data.digest(info, self.path) != self.entry.metadata_digest:
                 raise BadFileError(
                     f"the metadata of {self.path}",
                     "is not what was committed. If another tool rewrote it, open the run with "
                     "strict=False",
                 )
+            needed = self.size
+            if not self._strict:  # no digest protects the sizes from which arrays are allocated
+                table, row_size = self.committed, math.prod(data.shape[1:])
+                rows, needed = table[:, _STOP] - table[:, _START], int(table[-1, _STOP]) * row_size
+                folded = table[:, len(index.COLUMNS) :].prod(axis=1, dtype=float)
+                if needed > self.size or table[:, _STOP].max() > table[-1, _STOP]:
+                    raise BadFileError(metadata, "or the index gives more than was recorded")
+                if (rows != folded).any() or table[:, _START].min() < 0:
+                    raise BadFileError(f"{self.path}/index", "is damaged")
+            if math.prod(data.shape) < needed:
+                raise BadFileError(metadata, "gives too few rows")
         return data
 
-    @_Once
-    def checked_data(self) -> Array:
-        """The same, but refusing any chunk that is not the version that was committed."""
+    @_CachedProperty
+    def checked_data(self) -> ArrayFiles | RewrittenArray:
+        """The rows, from which no chunk is taken that is not the version that was committed."""
         data, entry = self.data, self.entry
-        if self._strict:
-            checksums = np.empty(0, np.int64)
-            if entry.final_chunks:
-                checksums = self._table("checksums", entry.final_chunks, entry.checksums_digest)
-            data.committed = Committed(checksums, entry.tail_bytes, entry.tail_digest)
+        if not self._strict:
+            with self.naming_damage():
+                return RewrittenArray(self.store, data)
+        table = np.empty(0, np.int64)
+        if entry.final_chunks:
+            table = self._table(data.table_name, entry.final_chunks, entry.checksums_digest)
+        data.expect(table, entry)
         return data
 
-    @_Once
+    @_CachedProperty
+    def grid(self) -> Grid:
+        """How the rows are cut into chunks."""
+        grid = self.data.grid or self.checked_data.grid
+        assert grid
+        return grid
+
+    @_CachedProperty
     def committed(self) -> NDArray[np.int64]:
         """The index in the format's order of columns, with the records that are not shown."""
         columns = index.columns(self.info.folded)
         return self._table("index", self.entry.records, self.entry.index_digest, columns)
-
-    def _table(
-        self, name: str, rows: int, digest: int, columns: list[str] | None = None
-    ) -> NDArray[np.int64]:
-        with self.naming_damage():
-            array = Array(self.store, f"{self.path}/{name}", self._strict)
-            try:
-                table = array.read(0, rows * math.prod(array.shape[1:]))
-                if columns:
-                    there = array.document["attributes"]["columns"]
-                    table = table.reshape(rows, -1)[:, [there.index(name) for name in columns]]
-            except (KeyError, ValueError, TypeError, AttributeError, IndexError):
-                raise BadFileError(f"{array.path}/{nodes.METADATA}", "is damaged") from None
-            except BadFileError as error:
-                error.elements = None  # they are not the data's
-                raise
-            table = np.ascontiguousarray(table, np.int64)
-            if self._strict and crc32c(table.data) != digest:
-                raise BadFileError(array.path, "is not what was committed")
-        return table
 
     @property
     def records(self) -> NDArray[np.int64]:
@@ -145,8 +150,26 @@ class StoredPart:
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """Return a range of the data's elements."""
+        out, plan = np.empty(stop - start, self.data.dtype), ReadPlan()
+        plan.add_range(self, start, out)
+        plan.run()
+        return out
+
+    def chunk_length(self, number: int) -> int:
+        """Count the committed elements of a chunk."""
+        first, size = self.grid.span(number)
+        return min(size, self.size - first)
+
+    def decode(self, number: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Return a chunk's elements, with its padding."""
+        data = self.checked_data
         with self.naming_damage():
-            return self.checked_data.read(start, stop)
+            return data.read_chunk(number, out)
+
+    def can_decode_into(self, out: NDArray[Any]) -> bool:
+        """Say whether an array has just the size and layout of a chunk."""
+        is_alike = out.size == self.grid.chunk_size and out.dtype == self.data.dtype
+        return is_alike and out.flags.c_contiguous
 
     @contextmanager
     def naming_damage(self) -> Iterator[None]:
@@ -164,6 +187,39 @@ class StoredPart:
             raise DamageError(
                 f"{self.stream} is damaged at {steps}, in {self.store.path}: {error}"
             ) from None
+
+    def _table(
+        self, name: str, rows: int, digest: int, columns: list[str] | None = None
+    ) -> NDArray[np.int64]:
+        """Read the committed rows of the index, or of the table of chunks."""
+        with self.naming_damage():
+            files = ArrayFiles(self.store, f"{self.path}/{name}", self._strict)
+            metadata, width = f"{files.path}/{nodes.METADATA}", math.prod(files.shape[1:])
+            if files.shape[0] < rows:
+                raise BadFileError(metadata, "gives too few rows")
+            if not 0 < width <= _MOST_COLUMNS:
+                raise BadFileError(metadata, "is damaged")
+            array = files if files.grid else RewrittenArray(self.store, files)
+            assert array.grid
+
+            def read(piece: tuple[int, int, int]) -> NDArray[Any]:
+                return array.read_chunk(piece[0])[piece[1] : piece[2]]
+
+            try:
+                pieces = self.store.map(read, list(array.grid.cover(0, rows * width)))
+                table = np.concatenate(pieces).reshape(rows, width)
+                if columns:
+                    stored = files.document["attributes"]["columns"]
+                    table = table[:, [stored.index(column) for column in columns]]
+            except (KeyError, ValueError, TypeError, AttributeError, IndexError):
+                raise BadFileError(metadata, "is damaged") from None
+            except BadFileError as error:
+                error.elements = None  # they are not the data's
+                raise
+            table = np.ascontiguousarray(table, np.int64)
+            if self._strict and crc32c(table.data) != digest:
+                raise BadFileError(files.path, "is not what was committed")
+        return table
 
 
 def load_each(parts: Sequence[StoredPart], name: str) -> None:

@@ -1,22 +1,26 @@
 """A stream's records in one table, and their values."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.errors import TapError
-from lightning_tap.format import index
+from lightning_tap.errors import ConfigError, TapError
+from lightning_tap.format.index import COLUMNS, UNKNOWN, columns
 from lightning_tap.read.part import StoredPart, load_each
+from lightning_tap.read.plan import ReadPlan
+from lightning_tap.read.selection import Indices, Ints
+from lightning_tap.read.shards import ShardedTensor
 
 _ORDER = ("step", "rank", "call", "repeat")
+_LARGEST = 2**63 - 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Records:
     """Records in the order (step, rank, call, repeat). `owners` says which part holds each."""
 
@@ -38,20 +42,24 @@ class Records:
     ) -> "Records":
         """Gather the parts' indexes."""
         load_each(parts, "committed")
-        columns = index.columns(max((part.info.folded for part in parts), default=0))
-        dtype = np.dtype([(column, np.int64) for column in (*columns, "rank", "attempt")])
+        names = columns(max((part.info.folded for part in parts), default=0))
+        dtype = np.dtype([(column, np.int64) for column in (*names, "rank", "attempt")])
         counts = [len(part.records) for part in parts]
-        plain = np.full((sum(counts), len(columns) + 2), index.UNKNOWN, np.int64)
+        plain = np.full((sum(counts), len(names) + 2), UNKNOWN, np.int64)
         for part, rows in zip(parts, np.split(plain, np.cumsum(counts)[:-1]), strict=False):
             rows[:, : part.records.shape[1]] = part.records
             rows[:, -2:] = part.info.rank, part.info.attempt
         table = plain.view(dtype).reshape(-1)
         owners = np.repeat(np.arange(len(parts)), counts)
         order = np.lexsort([table[key] for key in _ORDER[::-1]])
-        return cls(name, parts, table, owners, partial_steps, withheld_steps)[order]
+        table = plain[order].view(dtype).reshape(-1)  # structured arrays are slow to reorder
+        return cls(name, parts, table, owners[order], partial_steps, withheld_steps)
 
     def __getitem__(self, which: Any) -> "Records":
-        return replace(self, table=self.table[which], owners=self.owners[which])
+        table, owners = self.table[which], self.owners[which]
+        return Records(
+            self.name, self.parts, table, owners, self.partial_steps, self.withheld_steps
+        )
 
     def __len__(self) -> int:
         return len(self.table)
@@ -66,86 +74,104 @@ class Records:
         steps = self.step_column
         return self[steps.searchsorted(step, "left") : steps.searchsorted(step, "right")]
 
-    def part(self, place: int) -> StoredPart:
-        """Return the part that holds a record."""
-        return self.parts[int(self.owners[place])]
+    def select(self, /, **wanted: int | Iterable[int]) -> "Records":
+        """Return the records whose index has these values, or one of several."""
+        names, records = self.table.dtype.names or (), self
+        for column, values in wanted.items():
+            if column not in names:
+                raise ConfigError(
+                    f"the index has no column {column!r}: write one of {', '.join(names)}"
+                )
+            if column == "step" and isinstance(values, int | np.integer):
+                records = records.at(int(values))
+            else:
+                records = records[is_among(records.table[column], values)]
+        return records
 
-    def shape(self, place: int) -> tuple[int, ...]:
+    def part(self, index: int) -> StoredPart:
+        """Return the part that holds a record."""
+        return self.parts[int(self.owners[index])]
+
+    def shape(self, index: int) -> tuple[int, ...]:
         """Return a record's shape."""
-        part, row = self.part(place), self.table[place]
-        return (*(int(row[f"dim{axis}"]) for axis in range(part.info.folded)), *part.row_shape)
+        part, first = self.part(index), len(COLUMNS)
+        return (*self.table[index].item()[first : first + part.info.folded], *part.row_shape)
 
     def shapes(self) -> list[tuple[int, ...]]:
         """Return every record's shape."""
-        forms = {
+        layouts = {
             owner: (self.parts[owner].info.folded, self.parts[owner].row_shape)
-            for owner in np.unique(self.owners).tolist()
+            for owner in set(self.owners.tolist())
         }
-        first = len(index.COLUMNS)
+        first = len(COLUMNS)
         return [
-            (*row[first : first + forms[owner][0]], *forms[owner][1])
+            (*row[first : first + layouts[owner][0]], *layouts[owner][1])
             for row, owner in zip(self.table.tolist(), self.owners.tolist(), strict=True)
         ]
 
-    def where(self, place: int) -> str:
+    def offset(self, index: int) -> int:
+        """Return the element of its part at which a record starts."""
+        return int(self.table["start"][index]) * math.prod(self.part(index).row_shape)
+
+    def where(self, index: int) -> str:
         """Name a record, for a message."""
-        return ", ".join(f"{key} {self.table[place][key]}" for key in _ORDER[:3])
+        return ", ".join(f"{key} {self.table[index][key]}" for key in _ORDER[:3])
 
-    def array(self, place: int) -> NDArray[Any]:
+    def array(self, index: int) -> NDArray[Any]:
         """Return a record's values as they are stored."""
-        part, row = self.part(place), self.table[place]
-        size = math.prod(part.row_shape)
-        return part.read(int(row["start"]) * size, int(row["stop"]) * size).reshape(
-            self.shape(place)
-        )
+        shape = self.shape(index)
+        return self.elements(index, 0, math.prod(shape)).reshape(shape)
 
-    def elements(self, place: int, start: int, stop: int) -> NDArray[Any]:
+    def elements(self, index: int, start: int, stop: int) -> NDArray[Any]:
         """Return a range of a record's elements, in C order. This suits a record of any size."""
-        part = self.part(place)
-        first = int(self.table["start"][place]) * math.prod(part.row_shape)
-        return part.read(first + start, first + stop)
+        first = self.offset(index)
+        return self.part(index).read(first + start, first + stop)
 
     def joined(self) -> NDArray[Any]:
         """Make one array of the ranks' records of one tensor."""
-        info, step = self.part(0).info, self.table["step"][0]
+        info = self.part(0).info
         if info.shard:
-            return self._assembled(info.shard.global_shape)
+            return self._sharded_tensor().read()
         if len(self) == 1 or info.layout == "replica":
             return self.array(0)
-        shapes = [self.shape(place) for place in range(len(self))]
-        if len({(len(shape), shape[1:]) for shape in shapes}) > 1:
-            raise TapError(
-                f"{self.name} has the shapes {shapes} on its ranks at step {step}, which can't be "
-                "joined: read one at a time, with rank="
-            )
-        arrays = [self.array(place) for place in range(len(self))]
+        shapes = self.shapes()
         has_batch_axis = info.folded or not (info.reduce or self.part(0).stream.kind == "rng")
-        return np.concatenate(arrays) if shapes[0] and has_batch_axis else np.stack(arrays)
-
-    def _assembled(self, shape: tuple[int, ...]) -> NDArray[Any]:
-        step, ranks = self.table["step"][0], self.table["rank"].tolist()
-        whole = np.empty(shape, self.part(0).data.dtype)
-        filled: dict[tuple[int, ...], int] = {}
-        for place, piece in enumerate(self.part(0).store.map(self.array, range(len(self)))):
-            shard = self.part(place).info.shard
-            fits = shard is not None and shard.global_shape == shape
-            if shard and fits and piece.size:
-                ends = zip(shard.offset, piece.shape, strict=True)
-                where: Any = (*(slice(start, start + length) for start, length in ends), ...)
-                block = whole[where]
-                if shard.offset in filled:  # from a replica, or from a mesh with another batch
-                    fits = block.tobytes() == piece.tobytes()
-                else:
-                    block[...], filled[shard.offset] = piece, piece.size
-            if not fits:
-                raise TapError(
-                    f"{self.name} is sharded, and at step {step} the ranks {ranks} hold several "
-                    "tensors, as data-parallel groups do: read one group's, as in "
-                    f"stream.select(rank={ranks[:place]}).read({step})"
-                )
-        if sum(filled.values()) != whole.size:
+        is_stacked = not (shapes[0] and has_batch_axis)
+        if len({(len(shape), shape if is_stacked else shape[1:]) for shape in shapes}) > 1:
             raise TapError(
-                f"{self.name} is sharded, and at step {step} only the ranks {ranks} are there: "
-                "read their shards, with rank="
+                f"{self.name} has the shapes {shapes} on its ranks at step {self.step_column[0]}, "
+                "which can't be joined: read one at a time, with rank="
             )
-        return whole
+        parts, sizes = [self.part(i) for i in range(len(self))], list(map(math.prod, shapes))
+        flat = np.empty(sum(sizes), np.result_type(*{part.data.dtype for part in parts}))
+        plan, done = ReadPlan(), 0
+        for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+            plan.add_range(part, self.offset(index), flat[done : done + size])
+            done += size
+        plan.run()
+        if is_stacked:
+            return flat.reshape(len(self), *shapes[0])
+        return flat.reshape(sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    def gather_shards(
+        self, rows: Ints, key: Sequence[Indices], out: NDArray[Any], targets: Ints
+    ) -> None:
+        """Read some rows of the tensor that these are the shards of. See `ShardedTensor.gather`."""
+        self._sharded_tensor().gather(rows, key, out, targets)
+
+    def _sharded_tensor(self) -> ShardedTensor:
+        pieces = [(self.part(i), self.offset(i), shape) for i, shape in enumerate(self.shapes())]
+        return ShardedTensor(self.name, int(self.step_column[0]), pieces)
+
+
+def is_among(numbers: Ints, wanted: int | Iterable[int]) -> NDArray[np.bool_]:
+    """Say which numbers are among the wanted ones. A range is never spelled out."""
+    if not isinstance(wanted, range):
+        return np.isin(numbers, list(wanted) if isinstance(wanted, Iterable) else wanted)
+    rising = wanted if wanted.step > 0 else wanted[::-1]
+    # No column of an index is below -1, and leaving those numbers out keeps the rest in int64.
+    rising = rising[max(0, -((rising.start + 1) // rising.step)) :]
+    if not rising or rising[0] > _LARGEST:
+        return np.zeros(len(numbers), bool)
+    first, last, step = rising[0], min(rising[-1], _LARGEST), min(rising.step, _LARGEST)
+    return (first <= numbers) & (numbers <= last) & (numbers % step == first % step)

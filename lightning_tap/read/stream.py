@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.errors import ConfigError, NotRecordedError, TapError, require_torch
+from lightning_tap.errors import NotRecordedError, TapError, require_torch
 from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.read import html, lazy
 from lightning_tap.read.records import Records
-from lightning_tap.read.rows import Rows
+from lightning_tap.read.rows import Rows, rows_of
 
 if TYPE_CHECKING:
     import dask.array
@@ -42,7 +42,6 @@ class Stream:
         self._filters = filters
         self._source: Records | None = None
         self._selected: Records
-        self._rows: Rows | None = None
 
     @property
     def _records(self) -> Records:
@@ -50,16 +49,13 @@ class Stream:
         if source is not self._source:
             selected = source
             for columns in self._filters:
-                selected = _matching(selected, columns)
-            self._source, self._selected, self._rows = source, selected, None
+                selected = selected.select(**columns)
+            self._source, self._selected = source, selected
         return self._selected
 
     @property
     def _as_rows(self) -> Rows:
-        records = self._records
-        if self._rows is None:
-            self._rows = Rows(records)
-        return self._rows
+        return rows_of(self._records)
 
     @property
     def steps(self) -> list[int]:
@@ -93,9 +89,13 @@ class Stream:
 
     def select(self, **columns: int | Iterable[int]) -> "Stream":
         """Return the stream of the records whose index has these values, or one of several."""
-        fixed = {k: list(v) if isinstance(v, Iterable) else v for k, v in columns.items()}
-        _matching(self._records, fixed)  # a wrong column is an error now
-        return Stream(self.name, self._records_of, (*self._filters, fixed))
+        fixed = {
+            name: v if isinstance(v, range) or not isinstance(v, Iterable) else list(v)
+            for name, v in columns.items()
+        }
+        stream = Stream(self.name, self._records_of, (*self._filters, fixed))
+        stream._selected, stream._source = self._records.select(**fixed), self._source
+        return stream
 
     def read(
         self, step: int, rank: int | None = None, call: int | None = None, repeat: int | None = None
@@ -129,6 +129,7 @@ class Stream:
         return len(self._records) > 0
 
     def __getitem__(self, rows: Any) -> NDArray[Any]:
+        """Index the rows as NumPy does. Only the chunks that hold the result are read."""
         return self._as_rows[rows]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -149,12 +150,12 @@ class Stream:
         replicated = found.part(0).info.layout == "replica"
         wanted = {"rank": None if replicated else rank, "call": call, "repeat": repeat}
         for column, value in wanted.items():
-            there = np.unique(found.table[column]).tolist()
+            there = sorted(set(found.table[column].tolist()))
             if value is not None and value not in there:
                 raise NotRecordedError(
                     f"{self.name} has no {column} {value} at step {step}: write one of {there}"
                 )
-            if value is not None:
+            if value is not None and len(there) > 1:
                 found = found[found.table[column] == value]
             elif len(there) > 1 and column != "rank":
                 raise TapError(
@@ -170,13 +171,13 @@ class Stream:
             return DTYPES[info.torch_dtype].to_tensor(array) if as_torch else array
         if len(found) == 1 or info.layout == "replica":
             return self._json(found, 0, as_torch)
-        each = [self._json(found, place, as_torch) for place in range(len(found))]
+        each = [self._json(found, index, as_torch) for index in range(len(found))]
         is_batch = all(isinstance(value, list | tuple) for value in each)
         return [item for value in each for item in value] if is_batch else each
 
-    def _json(self, found: Records, place: int, as_torch: bool) -> Any:
-        row = found.table[place]
-        own_rank = int(row["rank"]) if found.part(place).info.layout == "batch" else None
+    def _json(self, found: Records, index: int, as_torch: bool) -> Any:
+        row = found.table[index]
+        own_rank = int(row["rank"]) if found.part(index).info.layout == "batch" else None
         values: dict[str, Any] = {}  # tied tensors come as one
 
         def record(name: str) -> Any:
@@ -188,7 +189,7 @@ class Stream:
             return values[name]
 
         sparse = _sparse_tensor if as_torch else _dense_array
-        return tagged.loads(found.array(place).tobytes(), record, sparse)
+        return tagged.loads(found.array(index).tobytes(), record, sparse)
 
 
 def records_of(stream: Stream) -> Records:
@@ -210,17 +211,6 @@ def no_such_step(
     if step in withheld:
         hint = INCOMPLETE
     return NotRecordedError(f"{what} is not recorded at step {step}: {hint}")
-
-
-def _matching(records: Records, columns: Mapping[str, Any]) -> Records:
-    names = records.table.dtype.names or ()
-    for column, value in columns.items():
-        if column not in names:
-            raise ConfigError(
-                f"the index has no column {column!r}: write one of {', '.join(names)}"
-            )
-        records = records[np.isin(records.table[column], value)]
-    return records
 
 
 def _span(steps: list[int]) -> str:

@@ -1,6 +1,6 @@
 """Checking every file of a run against its markers."""
 
-import json
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 from lightning_tap.bars import Advance
 from lightning_tap.errors import TapError
 from lightning_tap.format import index, nodes
+from lightning_tap.format.arrays import ArrayFiles, BadFileError, read_document
 from lightning_tap.format.names import OWN
-from lightning_tap.read.arrays import Array, BadFileError, each, read_document
 from lightning_tap.read.part import StoredPart
 from lightning_tap.read.reader import RunReader
+from lightning_tap.read.threads import parallel_map
 
 _CHUNKS_AT_ONCE = 32
 
@@ -23,8 +24,10 @@ def chunk_count(part: StoredPart) -> int:
 
 def problems(reader: RunReader, advance: Advance) -> Iterator[str]:
     """Yield a message for each bad file. `advance` is told of the stored bytes that are done."""
+    markers = [marker for ranks in reader.view.markers for marker in ranks]
+    open_paths = {path for marker in markers if marker.state == "open" for path in marker.parts}
     checked = set[str]()
-    for part in reader.view.all_parts():
+    for part in map(copy.copy, reader.view.all_parts()):  # the copy's index is freed after it
         segments = part.path.split("/")
         groups = {OWN, *("/".join(segments[:depth]) for depth in range(1, len(segments)))}
         for path in sorted(groups - checked):
@@ -35,6 +38,7 @@ def problems(reader: RunReader, advance: Advance) -> Iterator[str]:
             yield from failures
         else:
             yield from _check_chunks(part, advance)
+            yield from _failure(part, part.data.check_shards, part.path in open_paths)
 
 
 def _failure(part: StoredPart, check: Callable[..., object], *args: Any) -> list[str]:
@@ -48,30 +52,20 @@ def _failure(part: StoredPart, check: Callable[..., object], *args: Any) -> list
 
 def _check_metadata(part: StoredPart) -> None:
     """Check also what `open_run` never looks at, since other readers of Zarr do."""
-    data, table = part.checked_data, Array(part.store, f"{part.path}/index")
-    rows = int(part.committed[-1, index.COLUMNS.index("stop")])
-    assert data.grid
-    if data.shape[0] < rows:
+    data = part.data
+    _ = part.checked_data  # reads and checks the table of chunks
+    if data.shape[0] < part.committed[-1, index.COLUMNS.index("stop")]:
         raise BadFileError(f"{data.path}/{nodes.METADATA}", "gives too few rows")
-    forms = [nodes.data_array(data.shape[0], data.grid, data.dtype, s) for s in (False, True)]
-    _compare(data, forms)
-    if table.grid:
-        _compare(table, [nodes.index_array(table.shape[0], table.grid, [])])
-    if part.entry.final_chunks and (table := Array(part.store, f"{part.path}/checksums")).grid:
-        _compare(table, [nodes.checksums_array(table.shape[0], table.grid)])
-
-
-def _compare(array: Array, forms: list[bytes]) -> None:
-    for form in map(json.loads, forms):
-        if all(array.document.get(key) == form[key] for key in form.keys() - {"attributes"}):
-            return
-    raise BadFileError(f"{array.path}/{nodes.METADATA}", "is not what was committed")
+    data.check_metadata("data")
+    for name in ["index", data.table_name] if part.entry.final_chunks else ["index"]:
+        ArrayFiles(part.store, f"{part.path}/{name}").check_metadata(name)
 
 
 def _check_chunks(part: StoredPart, advance: Advance) -> Iterator[str]:
     count, size = chunk_count(part), part.entry.stored_bytes
+    spread = part.store.map if part.store.requests > 1 else parallel_map
     for start in range(0, count, _CHUNKS_AT_ONCE):
-        numbers = list(range(start, min(count, start + _CHUNKS_AT_ONCE)))
-        for failures in each(partial(_failure, part, part.checked_data.decode), numbers):
+        numbers = range(start, min(count, start + _CHUNKS_AT_ONCE))
+        for failures in spread(partial(_failure, part, part.decode), numbers):
             yield from failures
-        advance(size * (numbers[-1] + 1) // count - size * start // count)
+        advance(size * numbers.stop // count - size * start // count)

@@ -62,8 +62,8 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
                 if trigger["step"] <= shown.get(trigger["stage"], -1)
             ]
     by_stage = {stage: sorted(steps) for stage, steps in partial.items() if steps}
-    ahead = _incomplete(markers[-1]) if markers else {}
-    return View(root, markers, dict(parts), hidden, by_stage, ahead, triggers)
+    lagging = _incomplete(markers[-1]) if markers else {}
+    return View(root, markers, dict(parts), hidden, by_stage, lagging, triggers)
 
 
 def _incomplete(ranks: list[Marker]) -> dict[str, range]:

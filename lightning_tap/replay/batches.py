@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from lightning_tap import transfer
 from lightning_tap.read.threads import prefetch_map
-from lightning_tap.replay.buffers import Buffers
+from lightning_tap.replay.buffers import BatchBuffers
 from lightning_tap.replay.sources import Epoch, Source
 
 
@@ -20,11 +20,11 @@ def batches_of(
     first: int,
     prefetch: int,
     device: torch.device | None,
-    buffers: Buffers,
+    buffers: BatchBuffers,
 ) -> Generator[TensorDict, None, None]:
     """Yield the batches from `first` on. Closing it ends the threads."""
     share = epoch.share
-    threads = 1 if source.in_turn else epoch.threads
+    threads = 1 if source.is_sequential else epoch.threads
     target = source.device if device is None or source.device.type != "cpu" else device
     cuda, uploader = transfer.runtime_for(target), None
     if cuda:  # one buffer more than readers, so that they fill one while another is copied
@@ -46,9 +46,9 @@ def batches_of(
             batch = source.finish({key: rows.to(target) for key, rows in filled.items()}, None)
         return batch if device in (None, target) else batch.to(device)
 
-    coming = prefetch_map(read, range(first, share.batches), prefetch, threads, eager=True)
-    with source.open(epoch) as fill, closing(coming):
+    prefetched = prefetch_map(read, range(first, share.batches), prefetch, threads, eager=True)
+    with source.open(epoch) as fill, closing(prefetched):
         try:
-            yield from map(finish, coming)
+            yield from map(finish, prefetched)
         finally:
-            epoch.left.set()
+            epoch.cancelled.set()

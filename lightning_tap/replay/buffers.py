@@ -20,7 +20,7 @@ from lightning_tap.transfer import Forms
 _LEAST_BYTES = 1 << 20  # below this, the heap does well
 
 
-class Buffers:
+class BatchBuffers:
     """Gives batches of up to `rows` rows, and keeps the memory of `most` that were dropped."""
 
     def __init__(self, forms: Forms, rows: int, most: int) -> None:
@@ -29,7 +29,7 @@ class Buffers:
         self._free: dict[Any, deque[mmap.mmap]] = {key: deque(maxlen=most) for key in forms}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Buffers, (self._forms, self._rows, self._most)
+        return BatchBuffers, (self._forms, self._rows, self._most)
 
     def empty(self, rows: int) -> dict[Any, Tensor]:
         """Return a tensor for each key, whose memory no other tensor has."""

@@ -32,7 +32,7 @@ def export(table: Table, path: str | os.PathLike[str], progress: bool) -> Tensor
     if not len(table):
         raise TapError("there are no rows to export: check that where= is 1 for the rows to keep")
     folder = Path(path).expanduser().absolute()
-    size = len(table) * sum(d.itemsize * math.prod(shape) for d, shape in table.forms.values())
+    size = len(table) * sum(d.itemsize * math.prod(shape) for d, shape in table.row_specs.values())
     with _unfinished(folder) as hidden:
         if size > (free := shutil.disk_usage(folder).free):
             raise TapError(
@@ -83,7 +83,7 @@ def _lay_out(table: Table, folder: Path) -> dict[str, Path]:
     """Have tensordict write its metadata and make the files, and return those that take bytes."""
     forms = {
         name: torch.empty((), dtype=getattr(torch, dtype.name)).expand(len(table), *shape)
-        for name, (dtype, shape) in table.forms.items()
+        for name, (dtype, shape) in table.row_specs.items()
     }
     for name in forms:
         if name in ("shape", "device") or name.startswith("_"):

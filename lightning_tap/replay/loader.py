@@ -15,11 +15,11 @@ from lightning_tap.errors import ConfigError
 from lightning_tap.read.stream import Stream, sibling
 from lightning_tap.read.threads import THREADS
 from lightning_tap.replay.batches import batches_of
-from lightning_tap.replay.buffers import Buffers
-from lightning_tap.replay.order import Share
-from lightning_tap.replay.position import Position
-from lightning_tap.replay.recorded import Recorded
-from lightning_tap.replay.resident import Resident
+from lightning_tap.replay.buffers import BatchBuffers
+from lightning_tap.replay.order import RankSlice
+from lightning_tap.replay.recorded import StreamSource
+from lightning_tap.replay.resident import TensorSource
+from lightning_tap.replay.sampler import EpochSampler
 from lightning_tap.replay.sources import Epoch, Source
 from lightning_tap.replay.table import Table
 
@@ -90,17 +90,17 @@ class ReplayLoader:
             table = Table(
                 data, _mask(data, where), row_axes, per_sample, coordinates, self._shuffle, cap // 8
             )
-            self._source = Recorded(table, cap, self.batch_size, self._shuffle)
+            self._source = StreamSource(table, cap, self.batch_size, self._shuffle)
         elif per_sample or coordinates or not isinstance(where, str | tuple | None):
             raise ConfigError(
                 "per_sample, coordinates and a where that is no key are for streams: give them to "
                 "run.to_memmap instead"
             )
         else:
-            self._source = Resident(data, row_axes, where)
+            self._source = TensorSource(data, row_axes, where)
         most = min(self.batch_size, self._source.rows)
-        self._buffers = Buffers(self._source.forms, most, self._prefetch + 2)
-        self.sampler = Position()
+        self._buffers = BatchBuffers(self._source.forms, most, self._prefetch + 2)
+        self.sampler = EpochSampler()
 
     def __len__(self) -> int:
         return self._share().batches
@@ -113,7 +113,9 @@ class ReplayLoader:
             return
         seeds = (self._seed, number) if self._shuffle else None
         # Where a thread makes a whole batch, no more can work than batches are made ahead.
-        threads = self._threads if self._source.in_turn else min(self._threads, self._prefetch)
+        threads = (
+            self._threads if self._source.is_sequential else min(self._threads, self._prefetch)
+        )
         epoch = Epoch(share, share.span(first)[0], seeds, threads, Event())
         batches = batches_of(
             self._source, epoch, first, self._prefetch, self._device, self._buffers
@@ -162,8 +164,10 @@ class ReplayLoader:
             return dist.get_rank(), dist.get_world_size()
         return self._ranks or (0, 1)
 
-    def _share(self) -> Share:
-        return Share.of(self._source.rows, self.batch_size, self._drop_last, *self._rank_and_size())
+    def _share(self) -> RankSlice:
+        return RankSlice.of(
+            self._source.rows, self.batch_size, self._drop_last, *self._rank_and_size()
+        )
 
 
 def _device(device: torch.device | str | int | None) -> torch.device | None:

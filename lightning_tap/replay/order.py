@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_tap.errors import ConfigError
-from lightning_tap.replay.columns import Ints
+from lightning_tap.read.selection import Ints
 
 _ROUNDS = 6
 _LEAST_SIDE = 16
@@ -49,7 +49,7 @@ class Permutation:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankSlice:
     """One rank's stretch of an epoch's order: `rows` rows from `first` on, in `batches` batches."""
 
     rank: int
@@ -59,7 +59,7 @@ class Share:
     batch_size: int
 
     @classmethod
-    def of(cls, total: int, batch_size: int, drop_last: bool, rank: int, ranks: int) -> "Share":
+    def of(cls, total: int, batch_size: int, drop_last: bool, rank: int, ranks: int) -> "RankSlice":
         """Split `total` rows so that the ranks differ by one row at most, and by no batch."""
         least, extra = divmod(total, ranks)
         batches = least // batch_size if drop_last else -(-(least + bool(extra)) // batch_size)

@@ -51,15 +51,15 @@ def check_shapes(lead: Column, column: Column) -> None:
     """Raise unless each record of `column` has the leading axes of `lead`'s."""
     differs = (column.shapes[:, : column.axes] != lead.shapes[:, : column.axes]).any(axis=1)
     if differs.any():
-        place = int(differs.argmax())
-        ours, theirs = (tuple(c.shapes[place].tolist()) for c in (column, lead))
-        mend = "Pair streams of the same samples"
+        index = int(differs.argmax())
+        ours, theirs = (tuple(c.shapes[index].tolist()) for c in (column, lead))
+        hint = "Pair streams of the same samples"
         if column.axes > 1 and ours[0] == theirs[0]:
-            mend = "Lower row_axes, or name the column in per_sample if it has a vector a sample"
+            hint = "Lower row_axes, or name the column in per_sample if it has a vector a sample"
         raise TapError(
-            f"the streams don't line up at {lead.records.where(place)}: {column.name} has the "
+            f"the streams don't line up at {lead.records.where(index)}: {column.name} has the "
             f"shape {ours} and {lead.name} has {theirs}, but the first {column.axes} axes must be "
-            f"the same. {mend}"
+            f"the same. {hint}"
         )
 
 
@@ -69,10 +69,10 @@ def _is_batch(records: Records) -> bool:
 
 def _keys(records: Records, shift: int) -> list[Key]:
     triples = records.table[["step", "rank", "call"]].tolist()
-    for place in range(1, len(triples)):
-        if triples[place] == triples[place - 1]:
+    for index in range(1, len(triples)):
+        if triples[index] == triples[index - 1]:
             raise TapError(
-                f"{records.name} has several records at {records.where(place)}: choose one, as in "
+                f"{records.name} has several records at {records.where(index)}: choose one, as in "
                 "stream.select(repeat=0)"
             )
     return [(step, rank, call + shift) for step, rank, call in triples]

@@ -15,32 +15,37 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tap.errors import ConfigError
+from lightning_tap.read.rows import bounds_of
+from lightning_tap.read.selection import Ints
 from lightning_tap.read.threads import prefetch_map
-from lightning_tap.replay.columns import Ints, bounds_of
 from lightning_tap.replay.order import Permutation
-from lightning_tap.replay.pool import Arrivals, Pool, Slots
+from lightning_tap.replay.shuffle import RowQueue, ShuffleBuffer, SlotSchedule
 from lightning_tap.replay.sources import Epoch, Fill, Source
-from lightning_tap.replay.table import Block, Table
+from lightning_tap.replay.table import RowBlock, Table
 
 _COPIES = 3  # of a block being decoded: the file, its content, and the rows that are kept
-_MOST_AHEAD = 8
+_MOST_PREFETCHED = 8
 _BATCHES = 4  # two ahead, one in use, and the one before, which the loop drops only afterwards
 _MOST_OWN = 1 << 20  # a quarter for the numbers of slots, the rest for tables, threads and futures
 
 
-class Recorded(Source):
+class StreamSource(Source):
     """Shares out `memory`. The order depends on the pool's size, so that ignores the threads."""
 
-    in_turn = True
+    is_sequential = True
 
     def __init__(self, table: Table, memory: int, batch_size: int, shuffle: bool) -> None:
         self._table = table
         self.rows = len(table)
-        self.forms = {k: (getattr(torch, d.name), shape) for k, (d, shape) in table.forms.items()}
-        self._widths = {k: d.itemsize * math.prod(shape) for k, (d, shape) in table.forms.items()}
+        self.forms = {
+            k: (getattr(torch, d.name), shape) for k, (d, shape) in table.row_specs.items()
+        }
+        self._widths = {
+            k: d.itemsize * math.prod(shape) for k, (d, shape) in table.row_specs.items()
+        }
         row_bytes, block = max(1, sum(self._widths.values())), max(1, table.block_bytes)
-        self._ahead = min(_MOST_AHEAD, max(1, memory // (8 * _COPIES * block)))
-        decoding = (self._ahead * _COPIES + 1) * block
+        self._prefetch_blocks = min(_MOST_PREFETCHED, max(1, memory // (8 * _COPIES * block)))
+        decoding = (self._prefetch_blocks * _COPIES + 1) * block
         self._own = min(_MOST_OWN, memory // 8)
         free = memory - decoding - self._own - min(_BATCHES * batch_size * row_bytes, memory // 4)
         spare = min(memory // 8, free // 2) if shuffle else free
@@ -59,14 +64,14 @@ class Recorded(Source):
         blocks = np.arange(len(self._table.counts))
         if epoch.seeds:
             blocks = Permutation(len(blocks), *epoch.seeds).take(0, len(blocks))
-        slots = epoch.seeds and Slots(share.rows, self.pool_rows, (*epoch.seeds, share.rank))
+        slots = epoch.seeds and SlotSchedule(share.rows, self.pool_rows, (*epoch.seeds, share.rank))
         start = slots.first_needed(epoch.start) if slots else epoch.start
         pieces = self._pieces(blocks, share.first + start, share.first + share.rows, epoch.threads)
         with closing(pieces):
-            arrivals = Arrivals(pieces, epoch.left)
+            arrivals = RowQueue(pieces, epoch.cancelled)
             take = arrivals.take
             if slots:
-                take = Pool(slots, self._widths, arrivals, start, self._own // 4).take
+                take = ShuffleBuffer(slots, self._widths, arrivals, start, self._own // 4).take
 
             def fill(start: int, stop: int, out: dict[Any, Tensor]) -> None:
                 take(start, stop, {name: _as_bytes(tensor) for name, tensor in out.items()})
@@ -75,17 +80,19 @@ class Recorded(Source):
 
     def _pieces(
         self, blocks: Ints, start: int, stop: int, threads: int
-    ) -> Generator[Block, None, None]:
+    ) -> Generator[RowBlock, None, None]:
         """Yield a stretch of the rows of these blocks, laid end to end."""
         bounds = bounds_of(self._table.counts[blocks])
         lows, highs = np.clip(bounds[:-1], start, stop), np.clip(bounds[1:], start, stop)
         read = self._table.reader(self._cache)
 
-        def piece(place: int) -> Block:
-            rows = slice(lows[place] - bounds[place], highs[place] - bounds[place])
-            return {name: column[rows] for name, column in read(blocks[place]).items()}
+        def piece(index: int) -> RowBlock:
+            rows = slice(lows[index] - bounds[index], highs[index] - bounds[index])
+            return {name: column[rows] for name, column in read(blocks[index]).items()}
 
-        return prefetch_map(piece, np.flatnonzero(lows < highs).tolist(), self._ahead, threads)
+        return prefetch_map(
+            piece, np.flatnonzero(lows < highs).tolist(), self._prefetch_blocks, threads
+        )
 
 
 def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:

@@ -21,7 +21,7 @@ Key = tuple[str, ...]
 _ROWS = ("",)  # the key under which row numbers travel, when they have to
 
 
-class Resident(Source):
+class TensorSource(Source):
     """Gathers each entry of a batch in bulk, and never copies the whole.
 
     For data on a GPU the readers work out only the row numbers, and the gather runs there.

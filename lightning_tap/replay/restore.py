@@ -24,17 +24,17 @@ def restore(
     rank: int,
 ) -> None:
     """See `Run.restore`."""
-    todo = _Restoration(step)
+    plan = _RestorePlan(step)
     if model is not None:
-        todo.add_model(model, structures.state_dict(reader, step))
+        plan.add_model(model, structures.state_dict(reader, step))
     for number, each in enumerate(optimizers):
-        todo.loads.append((each, structures.optimizer_state(reader, step, number)))
+        plan.loads.append((each, structures.optimizer_state(reader, step, number)))
     if schedulers:
-        todo.add_schedulers(
+        plan.add_schedulers(
             schedulers, structures.state_beside_optimizer(reader, "schedulers", step)
         )
     if scaler is not None and scaler.is_enabled():
-        todo.add_scaler(scaler, structures.state_beside_optimizer(reader, "scaler", step))
+        plan.add_scaler(scaler, structures.state_beside_optimizer(reader, "scaler", step))
     streams = [reader[name].select(rank=rank) for name in reader if name.startswith("train/rng/")]
     states = {
         s.name.rpartition("/")[2]: s.tensor(step) for s in streams if len(records_of(s).at(step))
@@ -42,14 +42,14 @@ def restore(
     if not states:
         steps = streams[0].steps if streams else []
         lack = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
-        if not todo.loads:
+        if not plan.loads:
             raise lack
         warn(f"A rerun with dropout will differ, since {lack}")
-    todo.carry_out(states)
+    plan.apply(states)
 
 
 @dataclass
-class _Restoration:
+class _RestorePlan:
     """Collects what to load, so that nothing is changed unless all of it is there."""
 
     step: int
@@ -100,7 +100,7 @@ class _Restoration:
         plain = {k: v.item() if isinstance(v, Tensor) else v for k, v in state.items()}
         self.loads.append((scaler, plain))
 
-    def carry_out(self, generators: Mapping[str, Tensor]) -> None:
+    def apply(self, generators: Mapping[str, Tensor]) -> None:
         """Load everything, and last set torch's generators, which loading might draw from."""
         for target, state in self.loads:
             target.load_state_dict(state)

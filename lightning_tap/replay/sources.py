@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightning_tap.replay.order import Share
+from lightning_tap.replay.order import RankSlice
 from lightning_tap.transfer import Cuda, Forms
 
 Fill = Callable[[int, int, dict[Any, Tensor]], None]
@@ -22,11 +22,11 @@ Fill = Callable[[int, int, dict[Any, Tensor]], None]
 class Epoch:
     """One rank's pass over its share, from the row `start` on. Without `seeds`, it is in order."""
 
-    share: Share
+    share: RankSlice
     start: int
     seeds: tuple[int, ...] | None
     threads: int
-    left: Event
+    cancelled: Event
     """Set when the loop is left, so that a `Fill` with much to do gives up."""
 
 
@@ -38,7 +38,7 @@ class Source(ABC):
     """What a `Fill` writes."""
     device = torch.device("cpu")
     """Where that must go before `finish` gets it, if not wherever the batch is wanted."""
-    in_turn = False
+    is_sequential = False
     """Whether batches must be filled one after the other."""
     pool_rows = 0
     """How many rows are shuffled at a time, if not all."""

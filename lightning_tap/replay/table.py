@@ -10,13 +10,14 @@ from lightning_tap.config import values
 from lightning_tap.config.arguments import checked
 from lightning_tap.errors import ConfigError, TapError, nearest
 from lightning_tap.format.dtypes import DTYPES, DType
+from lightning_tap.read.selection import Ints
 from lightning_tap.read.stream import Stream, records_of
-from lightning_tap.replay.columns import Column, Ints, ReadRows, column_of
+from lightning_tap.replay.columns import Column, ReadRows, column_of
 from lightning_tap.replay.pairing import check_shapes, paired
 
 COORDINATES = ("step", "rank", "call", "sample", "position")
 
-Block = dict[str, NDArray[np.uint8]]
+RowBlock = dict[str, NDArray[np.uint8]]
 """Some rows of each column, as (rows, bytes in a row), in the original dtype."""
 
 _BLOCK_BYTES = 2 << 20
@@ -64,7 +65,7 @@ class Table:
                 f"where={self._mask.name!r} has the shape {tuple(self._mask.shapes[0].tolist())}, "
                 f"which is more than one value a row: write row_axes={self._mask.shapes.shape[1]}"
             )
-        self.forms: dict[str, tuple[DType, tuple[int, ...]]] = {
+        self.row_specs: dict[str, tuple[DType, tuple[int, ...]]] = {
             **{name: (column.dtype, column.row_shape) for name, column in self._columns.items()},
             **dict.fromkeys(COORDINATES if coordinates else (), (DTYPES["int64"], ())),
         }
@@ -87,15 +88,15 @@ class Table:
         """Return the bytes of cache that spare decoding a chunk twice, in any order of blocks."""
         return sum(self._cache_needs().values())
 
-    def reader(self, cache_bytes: int) -> Callable[[int], Block]:
+    def reader(self, cache_bytes: int) -> Callable[[int], RowBlock]:
         """Return a function, for any thread, that reads a block by its number."""
         needs, readers = self._cache_needs(), {}
-        for place, column in enumerate(sorted(needs, key=needs.__getitem__)):
-            share = min(needs[column], cache_bytes // (len(needs) - place))
+        for index, column in enumerate(sorted(needs, key=needs.__getitem__)):
+            share = min(needs[column], cache_bytes // (len(needs) - index))
             readers[column] = column.reader(share)
             cache_bytes -= share
 
-        def read(block: int) -> Block:
+        def read(block: int) -> RowBlock:
             start, stop = self._cuts[block : block + 2].tolist()
             kept = self._kept(readers[self._mask], start, stop) if self._mask else None
             kept = None if kept is None or kept.all() else kept
@@ -141,31 +142,31 @@ class Table:
         mask = self._rows(self._mask, read, start, stop)
         if not (valid := mask >= 0).all():  # an additive mask marks the rows to drop
             row = int(valid.argmin())
-            place = self._places(start, stop)[0][row]
+            index = self._locate(start, stop)[0][row]
             raise TapError(
-                f"where={self._mask.name!r} holds {mask[row]} at {self._mask.records.where(place)}"
+                f"where={self._mask.name!r} holds {mask[row]} at {self._mask.records.where(index)}"
                 ": give a mask that is 0 for the rows to drop, and positive for the rows to keep"
             )
         return mask > 0
 
-    def _places(self, start: int, stop: int) -> tuple[Ints, Ints]:
+    def _locate(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """Return each row's record, and its number in that record."""
         rows = np.arange(start, stop)
-        places = np.searchsorted(self._lead.bounds, rows, "right") - 1
-        return places, rows - self._lead.bounds[places]
+        indexes = np.searchsorted(self._lead.bounds, rows, "right") - 1
+        return indexes, rows - self._lead.bounds[indexes]
 
     def _rows(self, column: Column, read: ReadRows, start: int, stop: int) -> NDArray[Any]:
         if column.axes == self._lead.axes:
             return read(start, stop)
-        places, within = self._places(start, stop)
-        repeats = self._lead.shapes[places, column.axes : self._lead.axes].prod(axis=1)
-        own = column.bounds[places] + within // repeats
+        indexes, within = self._locate(start, stop)
+        repeats = self._lead.shapes[indexes, column.axes : self._lead.axes].prod(axis=1)
+        own = column.bounds[indexes] + within // repeats
         return read(int(own[0]), int(own[-1]) + 1)[own - own[0]]
 
     def _coordinates_of(self, start: int, stop: int) -> dict[str, Ints]:
-        lead, (places, within) = self._lead, self._places(start, stop)
-        sample, position = np.divmod(within, lead.shapes[places, 1 : lead.axes].prod(axis=1))
-        of_record = {name: lead.records.table[name][places] for name in COORDINATES[:3]}
+        lead, (indexes, within) = self._lead, self._locate(start, stop)
+        sample, position = np.divmod(within, lead.shapes[indexes, 1 : lead.axes].prod(axis=1))
+        of_record = {name: lead.records.table[name][indexes] for name in COORDINATES[:3]}
         return {**of_record, "sample": sample, "position": position}
 
 

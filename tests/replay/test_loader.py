@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from lightning_tap import ConfigError, ReplayLoader
-from lightning_tap.replay.order import Share
+from lightning_tap.replay.order import RankSlice
 from tests.support.checks import assert_same_tree
 from tests.support.storage import eventually
 
@@ -146,8 +146,8 @@ def test_the_last_batch_ends_the_threads(data):
 
 @pytest.mark.parametrize("prefetch", [1, 3])
 def test_readers_stay_prefetch_batches_ahead(monkeypatch, data, prefetch):
-    begun, span = set(), Share.span
-    monkeypatch.setattr(Share, "span", lambda self, n: begun.add(n) or span(self, n))
+    begun, span = set(), RankSlice.span
+    monkeypatch.setattr(RankSlice, "span", lambda self, n: begun.add(n) or span(self, n))
     batches = iter(ReplayLoader(data, 100, prefetch=prefetch))
     for taken in range(1, 5):
         next(batches)

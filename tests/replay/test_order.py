@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_tap import ConfigError
-from lightning_tap.replay.order import Permutation, Share
-from lightning_tap.replay.pool import Arrivals, Pool, Slots
+from lightning_tap.replay.order import Permutation, RankSlice
+from lightning_tap.replay.shuffle import RowQueue, ShuffleBuffer, SlotSchedule
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 17, 255, 256, 257, 1000, 10_007])
@@ -46,9 +46,9 @@ def test_a_large_order_has_no_pattern(lag):
 def test_ranks_share_the_rows_in_equally_many_batches(total, size, drop_last, ranks):
     if not drop_last and total % ranks and (size == 1 or total < ranks):
         with pytest.raises(ConfigError, match="drop_last=True"):
-            Share.of(total, size, drop_last, 0, ranks)
+            RankSlice.of(total, size, drop_last, 0, ranks)
         return
-    shares = [Share.of(total, size, drop_last, rank, ranks) for rank in range(ranks)]
+    shares = [RankSlice.of(total, size, drop_last, rank, ranks) for rank in range(ranks)]
     assert len({share.batches for share in shares}) == 1
     batches = [[s.first + n for n in range(*s.span(b))] for s in shares for b in range(s.batches)]
     taken = [row for batch in batches for row in batch]
@@ -60,12 +60,12 @@ def test_ranks_share_the_rows_in_equally_many_batches(total, size, drop_last, ra
 
 
 def through_the_pool(rows, size, block, batch, start):
-    slots = Slots(rows, size, (0,))
+    slots = SlotSchedule(rows, size, (0,))
     first = slots.first_needed(start)
     numbers = np.arange(rows, dtype=np.uint8)[:, None]
     blocks = ({"n": numbers[at : at + block]} for at in range(first, rows, block))
     pool, out = (
-        Pool(slots, {"n": 1}, Arrivals(blocks, Event()), first, scratch=300),
+        ShuffleBuffer(slots, {"n": 1}, RowQueue(blocks, Event()), first, scratch=300),
         np.zeros_like(numbers),
     )
     for at in range(start, rows, batch):

@@ -9,7 +9,7 @@ import torch
 import zarr
 
 from lightning_tap import ConfigError, DataSaver, open_run, store
-from lightning_tap.read import arrays
+from lightning_tap.read.cache import SHARED_CACHE
 from tests.support.checks import run_python
 
 
@@ -37,7 +37,7 @@ def test_nothing_is_read_until_it_computes_and_then_each_chunk_once(path, chunk_
     assert max(array.chunks[0]) * 256 * 4 <= 600_000
     blocks = []
     for block in array.blocks:
-        arrays._shared_chunk.cache_clear()  # as if each ran on another worker
+        SHARED_CACHE.clear()  # as if each ran on another worker
         blocks.append(block.compute(scheduler="sync"))
     assert np.array_equal(np.concatenate(blocks), records.flatten(0, 1))
     assert len(chunk_reads) == zarr.open(path / "x/rank0/data").nchunks

@@ -10,33 +10,33 @@ from threading import Event
 
 import numpy as np
 
-from lightning_tap.replay.columns import Ints
+from lightning_tap.read.selection import Ints
 from lightning_tap.replay.order import Permutation
-from lightning_tap.replay.table import Block
+from lightning_tap.replay.table import RowBlock
 
 _NUMBER_BYTES = 56  # five arrays at once in a Permutation, its flags, and the numbers before
 
 
-class Arrivals:
+class RowQueue:
     """Rows as they are decoded, to be taken in any amounts."""
 
-    def __init__(self, blocks: Iterator[Block], left: Event) -> None:
-        self._blocks, self._left = blocks, left
-        self._block: Block = {}
+    def __init__(self, blocks: Iterator[RowBlock], cancelled: Event) -> None:
+        self._blocks, self._cancelled = blocks, cancelled
+        self._block: RowBlock = {}
         self._used = self._size = 0
 
-    def next(self, most: int) -> tuple[Block, int]:
+    def next(self, most: int) -> tuple[RowBlock, int]:
         """Return some of the next rows, and how many."""
         if self._used == self._size:
             self._block = {}
-            block = None if self._left.is_set() else next(self._blocks, None)
+            block = None if self._cancelled.is_set() else next(self._blocks, None)
             if block is None:  # the loop was left, or an earlier batch failed
                 raise CancelledError
             self._block, self._used, self._size = block, 0, len(next(iter(block.values())))
         start, self._used = self._used, min(self._size, self._used + most)
         return {k: rows[start : self._used] for k, rows in self._block.items()}, self._used - start
 
-    def take(self, start: int, stop: int, out: Block) -> None:
+    def take(self, start: int, stop: int, out: RowBlock) -> None:
         """Fill a batch with the next rows, as they come."""
         done = 0
         while done < stop - start:
@@ -46,7 +46,7 @@ class Arrivals:
             done += count
 
 
-class Slots:
+class SlotSchedule:
     """Where in the pool each row goes and each batch looks, from the seeds alone.
 
     Rows leave in rounds, each of which goes through the slots in a new random order. Arrival n goes
@@ -79,7 +79,7 @@ class Slots:
         return (min(self.rows, departure + self.size) // self.size - 1) * self.size
 
 
-class Pool:
+class ShuffleBuffer:
     """The rows in their slots. `arrived` is the number of the first row that `arrivals` gives.
 
     The numbers of the slots are worked out a few at a time, in at most `scratch` bytes.
@@ -87,9 +87,9 @@ class Pool:
 
     def __init__(
         self,
-        slots: Slots,
+        slots: SlotSchedule,
         widths: Mapping[str, int],
-        arrivals: Arrivals,
+        arrivals: RowQueue,
         arrived: int,
         scratch: int,
     ) -> None:
@@ -97,7 +97,7 @@ class Pool:
         self._at_once = max(1, scratch // _NUMBER_BYTES)
         self._rows = {k: np.empty((slots.size, width), np.uint8) for k, width in widths.items()}
 
-    def take(self, start: int, stop: int, out: Block) -> None:
+    def take(self, start: int, stop: int, out: RowBlock) -> None:
         """Fill a batch with these departures. Each call goes on where the last one ended."""
         done = 0
         while start + done < stop:

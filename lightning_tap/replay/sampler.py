@@ -1,7 +1,7 @@
 """Where a loader stands: its epoch, and how many batches of it have been taken."""
 
 
-class Position:
+class EpochSampler:
     """Lightning sees this as the loader's `sampler`, and tells it when an epoch starts."""
 
     def __init__(self) -> None:
