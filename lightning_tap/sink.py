@@ -103,13 +103,24 @@ class RecordSink(Protocol):
     def append_many(
         self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
     ) -> list[int]:
-        """Append a value to each stream, with few kernels. Return the positions of those refused."""
+        """Append a value to each stream, with few kernels. Return where it was no dense tensor."""
+
+    def reserve_order(self) -> int:
+        """Take the next place in the step's order, for a record that `append_rows` adds later."""
+
+    def append_rows(
+        self, streams: Sequence[StreamSink], rows: Tensor, numbers: Sequence[tuple[int, int, int]]
+    ) -> None:
+        """Append a row to each stream, with its call, its repeat and its reserved order."""
 
     def download(self, numbers: Tensor) -> Download:
         """Start to copy a small tensor to the host as float32, without waiting for its device."""
 
     def watch(self, number: Tensor, is_loss: bool) -> None:
         """Show the flight recorder a loss, or a number that is finite if the gradients are."""
+
+    def note(self, key: str, value: object) -> None:
+        """Keep a fact about this attempt, which must be strict JSON."""
 
     def note_loss_scale(self) -> None:
         """Note that a loss scaler is at work, whose overflows are no sign of trouble."""

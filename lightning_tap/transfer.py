@@ -6,12 +6,12 @@ events alone. The life of a staging buffer therefore has these hazards:
 1. A new buffer may be memory that queued kernels of its allocating CUDA stream still use.
    `DeviceBuffer.write` makes every CUDA stream wait for the allocation.
 2. The copy to the host may overtake the copies into the buffer, which can be on several CUDA
-   streams. `DeviceBuffer.seal` records an event on each, and `Downloader` waits for them all.
+   streams. `DeviceBuffer.seal` records an event on each, and the copy is queued only once they have
+   all passed. So the side CUDA stream never waits behind a kernel that hangs.
 3. The host may read the pinned buffer, or training may refill the device buffer, before the copy
-   to the host is over. `Downloader.download` returns only then, and its caller frees nothing
-   earlier.
-4. The next copy may overwrite a pinned buffer that the host still reads. Staging frees a pinned
-   buffer only when its content is in the chunks.
+   to the host is over. `DeviceBuffer.download` returns an event, and staging waits for it.
+4. The next copy may overwrite a pinned buffer that the workers still read. Staging reuses a pinned
+   buffer only when every chunk in it is written.
 
 The tensor itself needs no guard: it is copied on the CUDA stream that is current, as any other op
 on it would be.
@@ -34,12 +34,14 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_tap._compat import torch_api
 from lightning_tap.errors import ConfigError
 
 Forms = Mapping[Any, tuple[torch.dtype, tuple[int, ...]]]
@@ -66,35 +68,40 @@ class Cuda:
         if self._device.index is None:
             return torch.cuda.current_stream(self._device)
         # This is asked for each tensor, and the address comes much sooner than the object.
-        address = torch._C._cuda_getCurrentRawStream(self._device.index)
+        address = torch_api.current_raw_stream(self._device.index)
         if address not in self._streams:
             self._streams[address] = torch.cuda.current_stream(self._device)
         return self._streams[address]
 
-    def new_stream(self) -> Any:
-        return torch.cuda.Stream(self._device)
+    def side_stream(self, purpose: str) -> Any:
+        """Return this GPU's one CUDA stream for "download" or for "upload".
+
+        torch hands out 32 in turn and caches memory for each, so a new one each time would strand
+        memory, and in the end be one that training uses.
+        """
+        return _side_stream(self._device, purpose)
 
     def new_event(self) -> Any:
         # A blocking event lets the waiting thread sleep; any other spins on a core.
         return torch.cuda.Event(blocking=True)
 
-    def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
-
-    def allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self._device)
+    is_capturing = staticmethod(torch.cuda.is_current_stream_capturing)
 
     def allocate_pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def release_pinned(self) -> None:
         """Give freed pinned memory back to the system. torch would keep it until the end."""
-        if empty_cache := getattr(torch._C, "_host_emptyCache", None):
-            empty_cache()
+        if torch_api.has("empty_host_cache"):
+            torch_api.empty_host_cache()
 
     def launch(self, kernel: Callable[..., None], target: Tensor, *inputs: Tensor | None) -> None:
         """Queue a copy into `target` on the current CUDA stream."""
         kernel(target, *inputs)
+
+    def copy_many(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """Queue many copies, in few kernels, on the current CUDA stream."""
+        torch_api.foreach_copy(targets, sources)
 
     def copy_to_host(self, target: Tensor, source: Tensor, stream: Any) -> None:
         with torch.cuda.stream(stream):
@@ -111,7 +118,7 @@ class Cuda:
 
     def allocate_on(self, size: int, stream: Any) -> Tensor:
         with torch.cuda.stream(stream):
-            return self.allocate(size)
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def copy_to_device(self, target: Tensor, source: Tensor, stream: Any) -> None:
         with torch.cuda.stream(stream):
@@ -124,6 +131,11 @@ class Cuda:
     def gather(self, source: Tensor, rows: Tensor) -> Tensor:
         """Queue a gather of rows on the current CUDA stream."""
         return source.index_select(0, rows)
+
+
+@cache
+def _side_stream(device: torch.device, purpose: str) -> Any:
+    return torch.cuda.Stream(device)
 
 
 @cache
@@ -140,59 +152,74 @@ def runtime_for(device: torch.device) -> Cuda | None:
     return Cuda(device) if device.type == "cuda" else None
 
 
+def on_gpu_of_rank(bound: torch.device | None, local_rank: int) -> AbstractContextManager[object]:
+    """Make a rank's GPU the current one: its process group's, the chosen one, or its number's."""
+    own = torch.cuda.current_device() or local_rank % torch.cuda.device_count()
+    return torch.cuda.device(bound or own)
+
+
+def is_alive(cuda: Cuda) -> bool:
+    """Say, without waiting, whether a GPU takes calls. After a fatal error, every call raises."""
+    try:
+        _event_on(cuda, cuda.side_stream("download")).query()
+    except RuntimeError:
+        return False
+    return True
+
+
+def never_free(buffers: object) -> None:
+    """Keep a dead GPU's buffers. Freeing one records an event, whose error aborts the process."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffers))
+
+
 class DeviceBuffer:
     """A staging buffer on a GPU."""
 
     def __init__(self, cuda: Cuda, size: int) -> None:
-        self._cuda = cuda
-        # Memory from inside inference mode could not be written outside it.
+        self._cuda, self._side = cuda, cuda.side_stream("download")
+        # torch caches memory by CUDA stream. On training's, this could take a piece of a far larger
+        # segment, which the next step needs whole. Memory from inference mode would be read-only.
         with torch.inference_mode(False):
-            self.memory = cuda.allocate(size)
-        self._allocated = _event_on(cuda, cuda.current_stream())
+            self.memory = cuda.allocate_on(size, self._side)
+        self.views: dict[torch.dtype, Tensor] = {}
+        self._allocated = _event_on(cuda, self._side)
         self._writers: list[Any] = []
-        self._typed: dict[torch.dtype, Tensor] = {}
 
-    def typed(self, dtype: torch.dtype) -> Tensor:
-        """Return the memory as elements of a dtype."""
-        if dtype not in self._typed:
-            with torch.inference_mode(False):
-                self._typed[dtype] = self.memory.view(dtype)
-        return self._typed[dtype]
+    def view_as(self, dtype: torch.dtype) -> Tensor:
+        """Return the memory as elements of a dtype, and keep that in `views`."""
+        with torch.inference_mode(False):
+            return self.views.setdefault(dtype, self.memory.view(dtype))
 
     def write(self, kernel: Callable[..., None], target: Tensor, *inputs: Tensor | None) -> None:
         """Queue a copy into `target`, which is a view of `memory`."""
+        self._note_writer()
+        self._cuda.launch(kernel, target, *inputs)
+
+    def write_many(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """Queue copies into several views of `memory`."""
+        self._note_writer()
+        self._cuda.copy_many(targets, sources)
+
+    def _note_writer(self) -> None:
         # Asked every time: a backward hook runs on the CUDA stream of its forward op.
         stream = self._cuda.current_stream()
         if stream not in self._writers:
             stream.wait_event(self._allocated)  # hazard 1
             self._cuda.keep_for(self.memory, stream)  # a failure frees it with copies still queued
             self._writers.append(stream)
-        self._cuda.launch(kernel, target, *inputs)
 
     def seal(self) -> list[Any]:
         """Return events that have all passed once everything written so far is in the buffer."""
         return [_event_on(self._cuda, stream) for stream in self._writers]  # hazard 2
 
-    def reset(self) -> None:
-        """Forget the writers, once their copies are over. Until then `seal` can be repeated."""
+    def forget_writers(self) -> None:
+        """Start afresh, once the events of `seal` are handed on. Until then it can be repeated."""
         self._writers = []
 
-
-class Downloader:
-    """Copies sealed buffers to pinned memory on a side CUDA stream. It belongs to one thread."""
-
-    def __init__(self, cuda: Cuda) -> None:
-        cuda.enter_thread()
-        self._cuda = cuda
-        self._side = cuda.new_stream()
-
-    def download(self, pinned: Tensor, buffer: DeviceBuffer, size: int, written: list[Any]) -> None:
-        """Copy the first `size` bytes, and sleep until they have arrived."""
-        for event in written:
-            self._side.wait_event(event)  # hazard 2
-        self._cuda.copy_to_host(pinned[:size], buffer.memory[:size], self._side)
-        _event_on(self._cuda, self._side).synchronize()  # hazard 3
-        buffer.reset()
+    def download(self, pinned: Tensor, start: int) -> Any:
+        """Queue the copy of some bytes to pinned memory, and return the event for its end."""
+        self._cuda.copy_to_host(pinned, self.memory[start : start + len(pinned)], self._side)
+        return _event_on(self._cuda, self._side)  # hazard 3
 
 
 class Upload(NamedTuple):
@@ -210,7 +237,7 @@ class Uploader:
 
     def __init__(self, cuda: Cuda, forms: Forms, rows: int, buffers: int) -> None:
         self.cuda = cuda.settled()
-        self._side = self.cuda.new_stream()
+        self._side = self.cuda.side_stream("upload")
         self._forms = forms
         self._rows = rows
         self._widths = {key: d.itemsize * math.prod(shape) for key, (d, shape) in forms.items()}

@@ -14,9 +14,11 @@ from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning, warn
 from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName
+from lightning_tap.format.stats import SUMMARY_FIELDS
+from lightning_tap.sink import StreamSink as StreamWriter
+from lightning_tap.sink import StreamSpec as Form
 from lightning_tap.tensors import values
 from lightning_tap.tensors.shards import is_sharded
-from lightning_tap.write.streams import Form, StreamWriter
 from lightning_tap.write.writer import Writer
 
 _NAMES_SHOWN = 12
@@ -30,12 +32,12 @@ class Channel:
 
     def __init__(self, outlet: "Outlet", writer: Writer, kind: str, name: str, target: Target):
         self.kind, self.name, self.target = kind, name, target
-        self._outlet, self._put = outlet, writer.put_as_last
+        self._outlet = outlet
         self._stream: StreamWriter | None = None
 
     def emit(self, value: Any, call: int, repeat: int = 0, scale: Tensor | None = None) -> None:
         """As `Outlet.emit`."""
-        if self._stream and scale is None and self._put(self._stream, value, call, repeat):
+        if self._stream and scale is None and self._stream.append(value, call, repeat):
             return
         outlet, rule = self._outlet, self.target.rule
         outlet.emit(self.kind, self.name, self.target, value, call, repeat, scale)
@@ -100,7 +102,7 @@ class Outlet:
             if axis:
                 value = _batch_first(value, axis)
             if values.is_dense(value):
-                self._writer.put(stream, value, call, repeat, scale)
+                stream.append(value, call, repeat, scale)
             else:
                 prepared = values.prepare(value, str(stream.name), self._note_stand_in(key[:3]))
                 values.record(self._writer, stream, prepared, call, repeat, scale)
@@ -172,7 +174,14 @@ def _form(kind: str, rule: Rule, value: Any) -> Form:
     if not how.function:
         row_axes = len(set(leading) - how.dropped(ndim))
     layout = "replica" if is_replica and not is_sharded(value) else "batch"  # stats of each shard
-    return Form(row_axes, layout, None if how.is_stats else rule.dtype, how.text, rule.window)
+    return Form(
+        row_axes,
+        layout,
+        None if how.is_stats else rule.dtype,
+        how.text,
+        rule.window,
+        SUMMARY_FIELDS.get(how.text, ()),
+    )
 
 
 def _axis_after(how: Reduction, value: Any, axis: int) -> int:

@@ -1,53 +1,46 @@
 """The thread that commits: on a timer, and when asked. Commits never overlap."""
 
+import logging
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from rich.filesize import decimal
 
 from lightning_tap.format.markers import Marker
 from lightning_tap.store import Store
-from lightning_tap.write.chunker import Part
-from lightning_tap.write.crew import Crew
-from lightning_tap.write.ledger import Ledger
-from lightning_tap.write.pending import PendingRows
-from lightning_tap.write.staging import Lane
+from lightning_tap.write.files import RunFiles
+from lightning_tap.write.part import Chunk, PartWriter
+from lightning_tap.write.steps import Published, StepLog
+from lightning_tap.write.threads import Condition, ThreadGroup
 from lightning_tap.write.workers import Workers
 
-_STANDSTILL_SECONDS = 1.0
+_SHORTEST_IDLE_SECONDS = 1.0
+_LOOK_SECONDS = 0.1
+
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """What was recorded between two commits. It may end within a step: the marker hides that."""
-
-    marker: Marker
-    index_rows: dict[Part, PendingRows]
-    in_transit: list[tuple[Lane, int]]
-
-
-class Standstill:
+class IdleDetector:
     """Notices that steps have stopped coming.
 
     When one rank dies, the others may hang in a collective until their launcher kills them, which
     Lightning's does within five seconds. Only a commit in that time saves their latest steps.
     """
 
-    def __init__(self, last_steps: Mapping[str, int]) -> None:
-        self._last_steps = last_steps
-        self._seen: dict[str, int] = {}
+    def __init__(self) -> None:
+        self._count = 0
         self._since = time.monotonic()
         self._patience = math.inf
 
-    def has_begun(self) -> bool:
+    def has_stalled(self, step_count: int) -> bool:
         """Say, once for each, whether a step has taken twice as long as the one before."""
-        now, steps = time.monotonic(), dict(self._last_steps)
-        if steps != self._seen:
-            self._patience = max(_STANDSTILL_SECONDS, 2 * (now - self._since))
-            self._seen, self._since = steps, now
+        now = time.monotonic()
+        if step_count != self._count:
+            self._patience = max(_SHORTEST_IDLE_SECONDS, 2 * (now - self._since))
+            self._count, self._since = step_count, now
         if now - self._since < self._patience:
             return False
         self._patience = math.inf
@@ -55,91 +48,123 @@ class Standstill:
 
 
 class Committer:
-    """Turns snapshots into markers on disk."""
+    """Writes the steps that are published, and then the marker that shows them.
+
+    It never waits for training or for a device, so it goes on if either hangs.
+    """
 
     def __init__(
         self,
+        marker: Marker,
         store: Store,
-        take_snapshot: Callable[[], Snapshot],
-        seconds: float,
+        files: RunFiles,
         workers: Workers,
-        crew: Crew,
+        threads: ThreadGroup,
+        notify: Callable[[str], object],
     ) -> None:
+        self.marker = marker
+        """The latest that was written, without its parts."""
+        self.state = "open"
+        self.loss_is_scaled = False
+        self.extra: dict[str, object] = {}
+        """Further facts for the marker."""
         self.projected_bytes = 0
         """How much the whole run is likely to record; 0 if that is unknown."""
-        self._store = store
-        self._take_snapshot = take_snapshot
-        self._seconds = seconds
-        self._workers = workers
-        self._crew = crew
-        self._ledgers: dict[Part, Ledger] = {}
-        self._last: Marker | None = None
-        self._asked = self._answered = self._parts_left = 0
+        self._store, self._files, self._workers, self._threads = store, files, workers, threads
+        self._notify = notify
+        self._asked = self._taken = self._answered = self._chunks_left = 0
 
-    def start(self, standstill: Standstill | None) -> None:
-        """Start the timer."""
-        self._crew.hire("commit")(partial(self._loop, standstill))
+    def start(
+        self, steps: StepLog, dumps: StepLog | None, seconds: float, idle: IdleDetector | None
+    ) -> None:
+        """Start the timer. `dumps` is the flight recorder's log."""
+        self._threads.start("commit")(partial(self._loop, steps, dumps, seconds, idle))
 
-    def ask(self) -> Callable[[], bool]:
-        """Ask for a commit of everything so far, and return the test for its end."""
-        with self._crew.lock:
+    def ask(self, until_taken: bool = False) -> Condition:
+        """Ask for a commit of all that is published. Return a test for its end, or its start."""
+        with self._threads.lock:
             self._asked += 1
             ticket = self._asked
-            self._crew.notify()
-        return lambda: self._answered >= ticket
+            self._threads.notify()
+        return lambda: (self._taken if until_taken else self._answered) >= ticket
 
-    def _loop(self, standstill: Standstill | None) -> None:
-        crew = self._crew
-        due = time.monotonic() + self._seconds
+    def _is_asked(self) -> bool:
+        return self._asked > self._answered
 
-        def is_wanted() -> bool:
-            return self._asked > self._answered or bool(standstill and standstill.has_begun())
-
+    def _loop(
+        self, steps: StepLog, dumps: StepLog | None, seconds: float, idle: IdleDetector | None
+    ) -> None:
+        threads, due = self._threads, time.monotonic() + seconds
         while True:
-            crew.wait(is_wanted, until=due)
-            ticket = self._asked
-            crew.check()
-            due = time.monotonic() + self._seconds
-            self._commit(self._take_snapshot())
-            self._check_room()
-            with crew.lock:
-                self._answered = ticket
-                crew.notify()
+            threads.wait(self._is_asked, until=min(due, time.monotonic() + _LOOK_SECONDS))
+            threads.check()
+            has_stalled = idle and idle.has_stalled(steps.published_count)
+            if has_stalled or self._is_asked() or time.monotonic() >= due:
+                ticket, due = self._asked, time.monotonic() + seconds
+                self._commit(steps, dumps, ticket)
+                self._check_free_space()
+                with threads.lock:
+                    self._answered = ticket
+                    threads.notify()
 
-    def _commit(self, snapshot: Snapshot) -> None:
-        if not snapshot.index_rows and snapshot.marker == self._last:
+    def _commit(self, steps: StepLog, dumps: StepLog | None, ticket: int) -> None:
+        start = time.monotonic()
+        # In this order: the state is set after the last step is published, and so is a dump after
+        # its steps.
+        marker = replace(
+            self.marker,
+            state=self.state,
+            loss_is_scaled=self.loss_is_scaled,
+            extra=self.extra.copy(),
+        )
+        dumped = dumps.take() if dumps else Published({}, [], [], {})
+        finished = steps.take()
+        with self._threads.lock:
+            self._taken = ticket
+            self._threads.notify()
+        rows, partial_steps = dumped.rows | finished.rows, dict(marker.partial)
+        for stage, step in finished.partial_steps:
+            partial_steps[stage] = sorted({*partial_steps.get(stage, ()), step})
+        marker = replace(
+            marker,
+            steps={**marker.steps, **finished.last_steps},
+            partial=partial_steps,
+            triggers=(*marker.triggers, *dumped.triggers),
+        )
+        if not rows and marker == self.marker:
             return
-        self._crew.wait(lambda: all(lane.arrived >= n for lane, n in snapshot.in_transit))
-        self._parts_left = len(snapshot.index_rows)
-        for part, rows in snapshot.index_rows.items():
-            if part not in self._ledgers:
-                self._ledgers[part] = Ledger(part, self._workers)
-            self._workers.run(partial(self._commit_part, self._ledgers[part], rows))
-        self._crew.wait(lambda: not self._parts_left)
-        parts = {part.path: ledger.entry for part, ledger in self._ledgers.items()}
-        with self._crew.storing():
-            replace(snapshot.marker, parts=parts).write(self._store)
-        self._last = snapshot.marker
+        self._write_chunks([(part, chunk) for part in rows for chunk in part.unwritten_chunks()])
+        self._files.commit(marker, {part.files: expand for part, expand in rows.items()})
+        self.marker = marker
+        _log.debug(
+            "Committed %d parts up to the steps %s in %.3f s, and %d bytes wait for a worker",
+            *(len(rows), marker.steps, time.monotonic() - start, self._workers.backlog_bytes),
+        )
 
-    def _commit_part(self, ledger: Ledger, rows: PendingRows) -> None:
-        ledger.commit(rows.all())
-        with self._crew.lock:
-            self._parts_left -= 1
-            if not self._parts_left:
-                self._crew.notify()
+    def _write_chunks(self, chunks: list[tuple[PartWriter, Chunk]]) -> None:
+        def write(part: PartWriter, chunk: Chunk) -> None:
+            part.flush(chunk)
+            with self._threads.lock:
+                self._chunks_left -= 1
+                self._threads.notify()
 
-    def _check_room(self) -> None:
-        workers = self._workers
-        if not (self.projected_bytes and workers.bytes_encoded):
+        self._chunks_left = len(chunks)
+        for part, chunk in chunks:
+            self._workers.submit(partial(write, part, chunk))
+        self._threads.wait(lambda: not self._chunks_left)
+
+    def _check_free_space(self) -> None:
+        files = self._files
+        if not (self.projected_bytes and files.bytes_encoded):
             return
         # Padding and headers are not going to grow with the run.
-        ratio = min(1.0, workers.bytes_written / workers.bytes_encoded)
-        needed = int((self.projected_bytes - workers.bytes_encoded) * ratio)
+        ratio = min(1.0, files.bytes_written / files.bytes_encoded)
+        needed = int((self.projected_bytes - files.bytes_encoded) * ratio)
         self.projected_bytes = 0
-        with self._crew.storing():
+        with self._threads.storing():
             free = self._store.free_bytes()
         if free is not None and needed > free:
-            workers.notices.setdefault(
+            self._notify(
                 f"The disk will fill up: {self._store.path} is on course for {decimal(needed)} "
                 f"more, and {decimal(free)} are free. Record less (every, stop, fewer layers, "
                 "dtype), or choose another path"

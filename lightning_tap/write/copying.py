@@ -1,56 +1,134 @@
-"""The one copy that the training thread makes of a tensor, whole or in pieces."""
+"""Copying a tensor, whole or in pieces, into host memory that is filled end to end."""
 
 import ctypes
 import math
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-SMALL = 128 << 10
+from lightning_tap._compat import torch_api
+from lightning_tap.format.dtypes import DType
+from lightning_tap.tensors.values import PLAIN_TYPES
 
 # The same memmove twice. Letting go of the GIL costs more than a small copy does.
+_SMALL_BYTES = 128 << 10
 _ARGUMENTS = (None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 _ADDRESS = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-move_with_gil = ctypes.PYFUNCTYPE(*_ARGUMENTS)(_ADDRESS)
+_move_with_gil = ctypes.PYFUNCTYPE(*_ARGUMENTS)(_ADDRESS)
 _move_without_gil = ctypes.CFUNCTYPE(*_ARGUMENTS)(_ADDRESS)
 
 
-def move_bytes(target: int, source: int, size: int) -> None:
-    """Copy between two host addresses."""
-    (move_with_gil if size < SMALL else _move_without_gil)(target, source, size)
+@dataclass(slots=True, eq=False)
+class BufferSlice:
+    """Host memory, of which the first `filled` bytes are written and never change again."""
+
+    bytes: NDArray[np.uint8]
+    address: int
+    size: int
+    filled: int
 
 
-def plain_address(tensor: Tensor) -> int:
-    """Return the address of a CPU tensor whose memory is its value in C order, or else 0."""
-    if (
-        type(tensor) in PLAIN_TYPES
-        and tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
-    ):
-        return tensor.data_ptr()
-    return 0
+class SharedBuffer(Protocol):
+    """Host memory that is reused once all who borrowed it have given it back."""
+
+    bytes: NDArray[np.uint8]
+    address: int
+
+    def borrow(self) -> Callable[[], None]:
+        """Return the function that gives it back."""
 
 
-def address_if_like(tensor: Any, signature: tuple[Any, ...]) -> int:
-    """As `plain_address`, for any value, which must have a signature's shape and real dtype."""
-    try:
+class Destination(ABC):
+    """Takes elements of one dtype from one thread, and fills one slice after the other."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+        self.torch_dtype: torch.dtype = getattr(torch, dtype.name)
+        self._open: BufferSlice | None = None
+
+    @abstractmethod
+    def _open_slice(self) -> BufferSlice:
+        """Set `_open` to the next slice, and return it."""
+
+    @abstractmethod
+    def close_slice(self) -> None:
+        """Be done with the open slice: it is full, or it is the last."""
+
+    def write(self, address: int, size: int) -> None:
+        """Append bytes from host memory."""
+        while size:
+            target = self._open or self._open_slice()
+            free = target.size - target.filled
+            count = size if size < free else free
+            move = _move_with_gil if count < _SMALL_BYTES else _move_without_gil
+            move(target.address + target.filled, address, count)
+            target.filled += count
+            if count == free:
+                self.close_slice()
+            address += count
+            size -= count
+
+    def write_shared(self, source: SharedBuffer, offset: int, size: int) -> None:
+        """Append bytes that need no copy if the buffer is borrowed."""
+        self.write(source.address + offset, size)
+
+    def write_tensor(self, tensor: Tensor, scale: Tensor | None) -> None:
+        """Append a tensor's elements in C order, by a copy that is over when this returns."""
         if (
-            type(tensor) in PLAIN_TYPES
-            and tensor.shape == signature[0]
-            and tensor.dtype is signature[1]
+            scale is None
+            and type(tensor) in PLAIN_TYPES
+            and tensor.dtype is self.torch_dtype
             and tensor.is_cpu
             and tensor.is_contiguous()
-            and not tensor.is_neg()
+            and not (tensor.is_neg() or tensor.is_conj())
+            and (address := tensor.data_ptr())
         ):
-            return tensor.data_ptr()
-    except RuntimeError:  # a nested tensor has no shape, and a sparse or vmapped one no memory
-        pass
-    return 0
+            return self.write(address, tensor.nbytes)
+        if torch_api.dispatch_mode_count():
+            # Selective checkpointing and FLOP counters must not take our ops for the model's.
+            with torch_api.disable_dispatch_modes():
+                return self.write_tensor(tensor, scale)
+        source, itemsize = tensor.detach(), self.dtype.itemsize
+        done, total = 0, source.numel()
+        while done < total:
+            target = self._open or self._open_slice()
+            count = min(total - done, (target.size - target.filled) // itemsize)
+            free = target.bytes[target.filled : target.filled + count * itemsize]
+            for into, piece in pieces(torch.from_numpy(free).view(self.torch_dtype), source, done):
+                copy_piece(into, piece, scale)
+            target.filled += count * itemsize
+            if target.filled == target.size:
+                self.close_slice()
+            done += count
+
+
+class BufferedTensor(Destination):
+    """One tensor's bytes. Their place is set aside first, since a GPU's bytes come later."""
+
+    def __init__(self, dtype: DType, slices: list[BufferSlice]) -> None:
+        super().__init__(dtype)
+        self.slices = slices
+        self._closed = 0
+
+    def _open_slice(self) -> BufferSlice:
+        self._open = self.slices[self._closed]
+        return self._open
+
+    def close_slice(self) -> None:
+        self._open = None
+        self._closed += 1
+
+    def result(self) -> NDArray[np.float32] | None:
+        """Return the numbers of a float32 tensor in one slice, or None if they have not arrived."""
+        (only,) = self.slices
+        return only.bytes.view(np.float32) if only.filled == only.size else None
 
 
 @lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from lightning_tap.format.attempts import Attempt, Root, read_markers, read_root
 from lightning_tap.format.markers import Marker, marker_path, read_marker
 from lightning_tap.format.names import OWN
 from lightning_tap.store import TEMPORARY, Store
-from lightning_tap.write.ranks import Ranks, Seat, share_of_cores
+from lightning_tap.write.ranks import HostInfo, Ranks, share_of_cores
 
 _LOCK = f"{OWN}/{nodes.METADATA}"
 _SIGHT_SECONDS = 5.0  # a network file system may show a new file late
@@ -72,7 +72,7 @@ def open_attempt(
             raise outcome
         assert outcome
         # All ranks raise, or those that see the run would wait for the others for ever.
-        seat = Seat.here()
+        seat = HostInfo.here()
         answers = ranks.gather((ranks.rank, seat, _blindness(store, outcome, ranks.rank)))
         if blind := [answer for answer in answers if answer[2]]:
             rank, where, reason = blind[0]

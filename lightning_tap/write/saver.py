@@ -8,11 +8,11 @@ from lightning_tap.config.settings import SaverSettings, validate
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
+from lightning_tap.sink import StreamSink, StreamSpec
 from lightning_tap.tensors import nesting, values
 from lightning_tap.write.opening import ResumeInfo
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.stats import Stats
-from lightning_tap.write.streams import Form, StreamWriter
 from lightning_tap.write.writer import Writer
 
 
@@ -34,11 +34,15 @@ class DataSaver:
         if checked.path is None:
             raise ConfigError("path is missing: write DataSaver('run.zarr')")
         ranks = Ranks.detect() if distributed else Ranks()
-        self._form = Form(checked.row_axes)
-        self._streams: dict[str, StreamWriter] = {}
+        self._spec = StreamSpec(checked.row_axes)
+        self._streams: dict[str, StreamSink] = {}
         self._closed = False
         self._writer = Writer(checked.path, checked, ranks, ResumeInfo())
-        self._writer.open()
+        try:
+            self._writer.open()
+        except BaseException:
+            self._writer.close(failed=True)
+            raise
 
     @property
     def path(self) -> str:
@@ -59,16 +63,19 @@ class DataSaver:
         if self._closed:
             raise TapError("this DataSaver is closed: make another, with mode='append'")
         writer = self._writer
+        if writer.is_interrupted():
+            raise TapError(
+                "save() has interrupted another save(), as a signal handler can: "
+                "have the handler set a flag, and save from the loop"
+            )
         step = self._checked_step(step)
         # All is checked before anything is recorded, so that bad input leaves no torn step.
         records = self._prepare(data)
         writer.expect_streams(len(self._streams))
         writer.begin_step("", step, Position())
-        for stream, value in records.items():
-            if isinstance(value, values.Prepared):
-                values.record(writer, stream, value)
-            elif not writer.put_as_last(stream, value, 0, 0):
-                writer.put(stream, value)
+        streams, items = list(records), list(records.values())
+        for position in writer.append_many(streams, items):
+            values.record(writer, streams[position], items[position])
         writer.end_step()
 
     def flush(self) -> None:
@@ -77,18 +84,27 @@ class DataSaver:
 
     def close(self) -> None:
         """Flush, and end the background threads. Closing twice does nothing."""
-        self.__exit__(None)
+        self._closed = True
+        try:
+            self._writer.close()
+        except BaseException:  # also a Ctrl-C that comes before the writer can see it
+            self._writer.close(failed=True)
+            raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
         self._closed = True
-        self._writer.close(failed=exception_type is not None)
+        try:
+            self._writer.close(failed=exception_type is not None)
+        except BaseException:
+            self._writer.close(failed=True)
+            raise
 
     def _checked_step(self, step: int | None) -> int:
         self._writer.end_step(partial=True)  # one that Ctrl-C cut short
-        least = self._writer.next_steps.get("", 0)
+        least = self._writer.next_step("")
         if step is None:
             return least
         if isinstance(step, bool) or not hasattr(step, "__index__") or not least <= step < 2**62:
@@ -98,14 +114,14 @@ class DataSaver:
             )
         return int(step)
 
-    def _prepare(self, data: Mapping[Any, Any]) -> dict[StreamWriter, Any]:
+    def _prepare(self, data: Mapping[Any, Any]) -> dict[StreamSink, Any]:
         inside = nesting.children(data)
         if inside is None or isinstance(data, list | tuple):
             raise ConfigError(
                 f"save takes a mapping or a TensorDict, not a {type(data).__name__}: "
                 "write saver.save({'hidden': tensor})"
             )
-        records: dict[StreamWriter, Any] = {}
+        records: dict[StreamSink, Any] = {}
         for key, item in inside:
             if values.is_dense(item):
                 self._add(records, key, item)
@@ -117,10 +133,10 @@ class DataSaver:
                     raise ConfigError(f"{name!r}: {error}") from None
         return records
 
-    def _add(self, records: dict[StreamWriter, Any], name: str, value: object) -> None:
+    def _add(self, records: dict[StreamSink, Any], name: str, value: object) -> None:
         stream = self._streams.get(name)
         if stream is None:
-            stream = self._streams[name] = self._writer.stream(StreamName("", "", name), self._form)
+            stream = self._streams[name] = self._writer.stream(StreamName("", "", name), self._spec)
         if stream in records:
             raise ConfigError(f"two keys both give the stream {name!r}: rename one of them")
         records[stream] = value

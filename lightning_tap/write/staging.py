@@ -1,5 +1,17 @@
-"""The way from a tensor to its part's chunks: direct, or through buffers on its GPU."""
+"""The way from a tensor to host memory: a direct copy, or one through buffers on its GPU.
 
+Training copies a GPU's tensors into a staging buffer. When that is full, and at the end of each
+step, it marks the device with events and hands the batch to the thread `tap-download`. That thread
+takes its jobs in order, so a job behind a batch runs once the batch has reached the host.
+
+Ctrl-C can stop the training thread between any two lines. So room is taken before it is written to,
+and `seal` can be begun again from wherever it was left.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,170 +20,370 @@ import torch
 from torch import Tensor
 
 from lightning_tap import transfer
-from lightning_tap.write import copying
-from lightning_tap.write.budget import Budget
-from lightning_tap.write.crew import Crew
-from lightning_tap.write.sinks import Sink
+from lightning_tap._compat import torch_api
+from lightning_tap.write.buffers import BufferPool, MemoryBudget
+from lightning_tap.write.copying import Destination, copy_piece, pieces, strides
+from lightning_tap.write.threads import Condition, DeviceError, Job, Submit, ThreadGroup, WriteError
+
+Copy = Callable[[Destination, Tensor, Tensor | None], None]
+
+FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError, OSError)
+"""The errors of a copy that are not about one tensor, and so end the recording."""
+
+DEVICE_FAILURE, STALLED = "device failure", "device stalled"
 
 _ALIGNMENT = 64
+_MOST_QUEUED = 256  # jobs; tiny steps could otherwise run ahead by millions
+_SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.005  # seconds
+_STALL_SECONDS_ON_EXIT = 2.0  # a launcher kills the other ranks five seconds after one has died
+_FOREACH_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
+
+_log = logging.getLogger(__name__)
 
 
-class Lane:
-    """The direct way, for the CPU and for accelerators without CUDA streams.
-
-    Every method of a lane, and of `Staging`, is called under the writer's lock.
-    """
-
-    sealed = 0
-    """How many buffers have been sent off."""
-    arrived = 0
-    """How many of them are in their chunks."""
-
-    copy = staticmethod(Sink.fill)
-
-    def finish(self, part: Sink) -> None:
-        """Close a part's last chunk, once all that was copied is in it."""
-        part.close_room()
-
-    def seal(self) -> None:
-        """Send off what waits in a buffer."""
-
-    def close(self) -> None:
-        """Give memory back, once the pools have let go of it."""
+def device_error(cause: BaseException) -> DeviceError:
+    """Put the failure of a device, or a lack of memory, in words."""
+    if isinstance(cause, DeviceError):
+        return cause
+    hint = ""
+    if isinstance(cause, torch.OutOfMemoryError):
+        hint = ". Lower device_memory, or the size of a batch"
+    first_line = str(cause).partition("\n")[0].rstrip(".")
+    error = DeviceError(f"copying a tensor raised {type(cause).__name__}: {first_line}{hint}")
+    error.__cause__ = cause
+    return error
 
 
-@dataclass(slots=True)
-class _Load:
-    """A device buffer, and (part, offset, size) for what it holds. A size of None ends the part."""
+@dataclass(slots=True, eq=False)
+class StagedBatch:
+    """A stretch of a staging buffer, with (destination, offset, size) for each thing in it."""
 
-    buffer: transfer.DeviceBuffer | None
-    used: int = 0
-    contents: list[tuple[Sink, int, int | None]] = field(default_factory=list)
+    buffer: transfer.DeviceBuffer
+    start: int
+    stop: int
+    contents: list[tuple[Destination, int, int]] = field(default_factory=list)
+    deferred: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    """The targets and sources of copies that are yet to be launched."""
     written: list[Any] = field(default_factory=list)
-    number: int = 0
-    """Its place among the lane's loads, from the moment that it is sealed."""
 
 
-class GpuLane(Lane):
-    """Training fills device buffers; one thread downloads them, and another sorts them out.
+class DeviceStager:
+    """Training's side of one GPU. Its methods are called under the lock of the step log."""
 
-    Ctrl-C can stop the training thread between any two lines. So room is taken before it is
-    written to, and `seal` can be begun again from wherever it was left.
-    """
+    def __init__(
+        self,
+        cuda: transfer.Cuda,
+        budget: MemoryBudget,
+        downloader: "Downloader",
+        make_room: Job,
+    ) -> None:
+        self.defers_copies = False
+        self._cuda, self._pool, self._size = cuda, budget.device, budget.staging_size
+        self._downloader, self._make_room = downloader, make_room
+        self._buffer: transfer.DeviceBuffer | None = None
+        self._used = 0
+        self._batch: StagedBatch | None = None
+        self._unsent: StagedBatch | None = None
 
-    def __init__(self, cuda: transfer.Cuda, staging: "Staging", budget: Budget, crew: Crew) -> None:
-        self._cuda = cuda
-        self._staging = staging
-        self._budget = budget
-        self._crew = crew
-        self._size = budget.staging_size
-        self._load: _Load | None = None
-        self._downloader: transfer.Downloader | None = None
-        self._to_download = crew.hire("download")
-        self._to_sort = crew.hire("sort")
-
-    def copy(self, part: Sink, tensor: Tensor, scale: Tensor | None) -> None:
+    def copy(self, destination: Destination, tensor: Tensor, scale: Tensor | None) -> None:
+        """Queue the copy of a tensor into staging buffers, on the current CUDA stream."""
+        if torch_api.dispatch_mode_count():
+            with torch_api.disable_dispatch_modes():
+                return self.copy(destination, tensor, scale)
         if self._cuda.is_capturing():
             raise RuntimeError("a CUDA graph is being captured, and its replays can't be seen")
-        source, itemsize = tensor.detach(), part.dtype.itemsize
-        done, total = 0, source.numel()
+        source, dtype = tensor.detach(), destination.torch_dtype
+        itemsize, done, total = dtype.itemsize, 0, source.numel()
         while done < total:
-            self._seal_if_full()
-            load = self._load or self._new_load()
-            assert load.buffer
-            offset = load.used
+            batch = self._batch or self._start_batch()
+            buffer, offset = batch.buffer, self._used
             count = min(total - done, (self._size - offset) // itemsize)
-            size = count * itemsize
-            load.used += size + -size % _ALIGNMENT
-            memory, first = load.buffer.typed(part.torch_dtype), offset // itemsize
-            if count == total and (shape := source.shape):  # one op in place of three
-                pairs: Any = [(memory.as_strided(shape, copying.strides(shape), first), source)]
+            size, first = count * itemsize, offset // itemsize
+            self._used = batch.stop = offset + size + -size % _ALIGNMENT
+            memory = buffer.views.get(dtype)
+            memory = buffer.view_as(dtype) if memory is None else memory
+            if count < total:
+                for target, piece in pieces(memory[first : first + count], source, done):
+                    buffer.write(copy_piece, target, piece, scale)
             else:
-                pairs = copying.pieces(memory[first : first + count], source, done)
-            for target, piece in pairs:
-                load.buffer.write(copying.copy_piece, target, piece, scale)
-            load.contents.append((part, offset, size))
+                shape = source.shape
+                target = memory.as_strided(shape, strides(shape), first)
+                if self.defers_copies and scale is None and _can_batch(source, dtype):
+                    batch.deferred.setdefault(dtype, []).append((target, source))
+                else:
+                    buffer.write(copy_piece, target, source, scale)
+            batch.contents.append((destination, offset, size))
             done += count
-        self._seal_if_full()
+            if self._used == self._size:
+                self.retire_buffer()
 
-    def finish(self, part: Sink) -> None:
-        self._seal_if_full()
-        if self._load:
-            self._load.contents.append((part, 0, None))
-        else:
-            self._to_download(partial(self._to_sort, part.close_room))
+    def _start_batch(self) -> StagedBatch:
+        self.seal()
+        if self._used == self._size:
+            self.retire_buffer()
+        if not self._buffer:
+            if not self._pool.has_room(self._size):
+                self._make_room()
+            self._used = 0
+            self._buffer = self._pool.take(self._size, self._allocate, self._cuda)
+        self._batch = StagedBatch(self._buffer, self._used, self._used)
+        return self._batch
+
+    def _allocate(self, size: int) -> transfer.DeviceBuffer:
+        try:
+            return transfer.DeviceBuffer(self._cuda, size)
+        except Exception as error:
+            raise device_error(error) from error
+
+    def launch_deferred(self) -> None:
+        """Launch the copies that were held back, with one call for each dtype."""
+        for batch in filter(None, (self._unsent, self._batch)):
+            for pairs in batch.deferred.values():
+                with torch_api.disable_dispatch_modes():
+                    batch.buffer.write_many(*map(list, zip(*pairs, strict=True)))
+            batch.deferred = {}
 
     def seal(self) -> None:
-        if not (load := self._load):
-            return
-        if not load.number:
-            assert load.buffer
-            load.written = load.buffer.seal()
-            load.number = self.sealed + 1
-        self.sealed = load.number
-        self._to_download(partial(self._download, load))
-        self._load = None
+        """Send off what has been copied so far. The buffer goes on filling behind it."""
+        if self._batch:
+            self._unsent, self._batch = self._batch, None
+        if batch := self._unsent:
+            try:
+                self.launch_deferred()
+                batch.written = batch.buffer.seal()
+            except Exception as error:
+                raise device_error(error) from error
+            self._downloader.submit(partial(self._downloader.download, self._cuda, batch))
+            self._unsent = None
+            batch.buffer.forget_writers()
+
+    def retire_buffer(self) -> None:
+        """Send off the rest of the buffer, and have it go back to the pool."""
+        self.seal()
+        if buffer := self._buffer:
+            self._buffer = None
+            self._downloader.submit(partial(self._pool.give, self._size, buffer, self._cuda))
 
     def close(self) -> None:
-        self._load = None
-        self._cuda.release_pinned()
+        """Let go of the buffer."""
+        self._buffer = self._batch = self._unsent = None
 
-    def _seal_if_full(self) -> None:
-        if self._load and (self._load.used == self._size or self._load.number):
-            self.seal()
 
-    def _new_load(self) -> _Load:
-        if not self._budget.device.has_room(self._size):
-            self._staging.seal()  # half-full buffers of other GPUs would never come back
-        make = partial(transfer.DeviceBuffer, self._cuda)
-        self._load = _Load(self._budget.device.take(self._size, make, self))
-        return self._load
+def _can_batch(source: Tensor, dtype: torch.dtype) -> bool:
+    is_plain = type(source) is Tensor and not source.is_neg()
+    return is_plain and source.dtype is dtype and dtype in _FOREACH_DTYPES
 
-    def _download(self, load: _Load) -> None:
-        if not load.buffer:  # it was queued twice
+
+class PinnedBuffer:
+    """Pinned memory that goes back to its pool when the last chunk in it is written."""
+
+    def __init__(self, memory: Tensor, pool: BufferPool, threads: ThreadGroup) -> None:
+        self.memory = memory
+        self.bytes, self.address = memory.numpy(), memory.data_ptr()
+        self.used = 0
+        self._pool, self._lock = pool, threads.lock
+        self._borrowers = 1
+
+    def borrow(self) -> Job:
+        """Return the function that gives it back."""
+        with self._lock:
+            self._borrowers += 1
+        return self.release
+
+    def release(self) -> None:
+        """End one use."""
+        with self._lock:
+            self._borrowers -= 1
+            if not self._borrowers:  # hazard 4
+                self._pool.give(len(self.bytes), self.memory)
+
+
+class Downloader:
+    """The thread that brings batches to pinned memory, and hands their bytes on.
+
+    It polls events and never blocks in a call to the device, so it ends even if that hangs.
+    """
+
+    def __init__(
+        self, budget: MemoryBudget, threads: ThreadGroup, on_trouble: Callable[[str], None]
+    ) -> None:
+        self.queued = self.done = 0
+        self.submit_always: Submit = threads.start("download")
+        self._budget, self._threads, self._on_trouble = budget, threads, on_trouble
+        self._pinned: PinnedBuffer | None = None
+        self._cuda: transfer.Cuda | None = None
+
+    def submit(self, job: Job) -> None:
+        """Queue a job, which is left out if a device fails before its turn."""
+        self.submit_always(partial(self._run, job))
+        self.queued += 1
+
+    def _run(self, job: Job) -> None:
+        threads = self._threads
+        try:
+            if not threads.device_failure:
+                job()
+        except DeviceError as error:
+            _log.debug("Nothing more can be downloaded", exc_info=True)
+            self._on_trouble(DEVICE_FAILURE)
+            threads.device_failure = error
+        with threads.lock:
+            self.done += 1
+            threads.notify()
+
+    def download(self, cuda: transfer.Cuda, batch: StagedBatch) -> None:
+        """Copy a batch to pinned memory, and give each destination its bytes."""
+        contents, batch.contents = batch.contents, []  # an interrupt can queue a batch twice
+        if not contents:
             return
-        self._downloader = self._downloader or transfer.Downloader(self._cuda)
-        pinned = self._budget.pinned.take(self._size, self._cuda.allocate_pinned)
-        self._downloader.download(pinned, load.buffer, load.used, load.written)
-        buffer, load.buffer = load.buffer, None
-        self._budget.device.give(self._size, buffer, self)
-        self._to_sort(partial(self._sort, load, pinned))
+        size, start = batch.stop - batch.start, time.monotonic()
+        try:
+            if cuda is not self._cuda:
+                cuda.enter_thread()
+                self._cuda = cuda
+            self.await_events(batch.written)  # hazard 2
+            pinned = self._pinned_with_room(cuda, size)
+            target = pinned.memory[pinned.used : pinned.used + size]
+            self.await_events([batch.buffer.download(target, batch.start)])  # hazard 3
+        except WriteError:
+            raise
+        except Exception as error:
+            raise device_error(error) from error
+        shift = pinned.used - batch.start
+        pinned.used += size
+        for destination, offset, count in contents:
+            destination.write_shared(pinned, offset + shift, count)
+        _log.debug(
+            "Downloaded %d bytes of %d records in %.1f ms, and %d jobs are queued",
+            *(size, len(contents), 1000 * (time.monotonic() - start), self.queued - self.done - 1),
+        )
 
-    def _sort(self, load: _Load, pinned: Tensor) -> None:
-        address = pinned.data_ptr()
-        for part, offset, size in load.contents:
-            if size is None:
-                part.close_room()
-            else:
-                part.fill_from(address + offset, size)
-        self._budget.pinned.give(self._size, pinned)
-        with self._crew.lock:
-            self.arrived = load.number
-            self._crew.notify()
+    def _pinned_with_room(self, cuda: transfer.Cuda, size: int) -> PinnedBuffer:
+        pool, capacity = self._budget.pinned, self._budget.staging_size
+        if self._pinned and self._pinned.used + size > capacity:
+            self._pinned.release()
+            self._pinned = None
+        if not self._pinned:
+            if not pool.has_room(capacity):
+                self._budget.grow_pinned()
+            memory = pool.take(capacity, cuda.allocate_pinned)
+            self._pinned = PinnedBuffer(memory, pool, self._threads)
+        return self._pinned
+
+    def await_events(self, events: list[Any]) -> None:
+        """Sleep until the events have passed. A hung device is given up only on the way out."""
+        threads, waited = self._threads, 0.0
+        since, was_exiting, has_told = threads.clock, threads.is_exiting, False
+        while not all(event.query() for event in events):
+            threads.check()
+            start = time.monotonic()
+            time.sleep(min(_LONGEST_POLL, max(_SHORTEST_POLL, waited / 2)))
+            slept = time.monotonic() - start
+            waited += slept
+            threads.device_busy_seconds += slept
+            if threads.is_exiting and not was_exiting:
+                since, was_exiting = threads.clock, True
+            # A rank may wait in a collective for as long as the others like, so this is no error.
+            stalled = threads.clock - since
+            if was_exiting and stalled > threads.stall_seconds:
+                raise DeviceError(f"the GPU has not answered for {threads.stall_seconds:g} seconds")
+            patience = _STALL_SECONDS_ON_EXIT if was_exiting else threads.stall_seconds
+            if stalled > patience and not has_told:
+                has_told = True
+                _log.debug("The device has been busy for %.0f seconds", waited)
+                self._on_trouble(STALLED)
+
+    def close(self) -> None:
+        """Let go of the pinned buffer."""
+        self._pinned = None
 
 
 class Staging:
-    """The lane of each device."""
+    """Chooses the copy for each device, and knows when the copies have reached the host.
 
-    def __init__(self, budget: Budget, crew: Crew) -> None:
-        self._budget = budget
-        self._crew = crew
-        self._lanes: dict[torch.device, Lane] = {}
+    `on_trouble` is told, on the thread that downloads, when a device stalls or fails.
+    """
 
-    def lane(self, device: torch.device) -> Lane:
-        """Return the lane for tensors on a device."""
-        if device not in self._lanes:
-            cuda = transfer.runtime_for(device)
-            self._lanes[device] = GpuLane(cuda, self, self._budget, self._crew) if cuda else Lane()
-        return self._lanes[device]
+    def __init__(
+        self, budget: MemoryBudget, threads: ThreadGroup, on_trouble: Callable[[str], None]
+    ) -> None:
+        self._budget, self._threads, self._on_trouble = budget, threads, on_trouble
+        self._copies: dict[torch.device, Copy] = {}
+        self._stagers: dict[transfer.Cuda, DeviceStager] = {}
+        self._downloader: Downloader | None = None
+        self._defers_copies = False
 
-    def seal(self) -> list[tuple[Lane, int]]:
-        """Send off every buffer in use, and return how many each lane must see arrive."""
-        for lane in self._lanes.values():
-            lane.seal()
-        return [(lane, lane.sealed) for lane in self._lanes.values()]
+    def copy_from(self, device: torch.device) -> Copy:
+        """Return the function that copies the tensors of a device."""
+        if device not in self._copies:
+            copy: Copy = Destination.write_tensor
+            if cuda := transfer.runtime_for(device):
+                downloader = self._downloader or Downloader(
+                    self._budget, self._threads, self._on_trouble
+                )
+                self._downloader = downloader
+                stager = DeviceStager(cuda, self._budget, downloader, self._retire_buffers)
+                stager.defers_copies = self._defers_copies
+                copy = self._stagers.setdefault(cuda, stager).copy
+            self._copies[device] = copy
+        return self._copies[device]
 
-    def clear(self) -> None:
-        """Let go of the lanes, and of any buffers that a failure left in them."""
-        while self._lanes:
-            self._lanes.popitem()[1].close()
+    def _retire_buffers(self) -> None:
+        # Half-full buffers of other GPUs would never come back.
+        for stager in self._stagers.values():
+            stager.retire_buffer()
+
+    @contextmanager
+    def batched(self) -> Iterator[None]:
+        """Launch the block's copies together. Their tensors must not change before its end."""
+        try:
+            self._defer_copies(True)
+            yield
+        finally:
+            self._defer_copies(False)
+
+    def _defer_copies(self, defers: bool) -> None:
+        self._defers_copies = defers
+        for stager in self._stagers.values():
+            stager.defers_copies = defers
+            try:
+                stager.launch_deferred()
+            except Exception as error:  # the records are in the log already
+                raise device_error(error) from error
+
+    def after_arrival(self, job: Job) -> None:
+        """Run a job once all that was copied so far is on the host: now, if there is no GPU."""
+        if not self._downloader:
+            return job()
+        for stager in self._stagers.values():
+            stager.seal()
+        self._downloader.submit(job)
+
+    def arrival(self) -> Condition:
+        """Return a test for whether all that was sent off has arrived, or never will."""
+        return self._threads.fence(self._downloader.submit_always) if self._downloader else _always
+
+    def keep_pace(self) -> None:
+        """Wait if training is very many steps ahead of the GPU. Raise if that has failed."""
+        if downloader := self._downloader:
+            self._threads.wait_for_device(
+                lambda: downloader.queued - downloader.done < _MOST_QUEUED
+            )
+
+    def close(self, failed: bool) -> None:
+        """Give the memory back. The thread has ended."""
+        budget = self._budget
+        if failed and not all(map(transfer.is_alive, self._stagers)):
+            transfer.never_free([pool.allocations for pool in (budget.device, budget.pinned)])
+        for stager in self._stagers.values():
+            stager.close()
+        if self._downloader:
+            self._downloader.close()
+        for pool in budget.pools:
+            pool.clear()
+        if self._stagers and not failed:  # it waits for the device, which may hang
+            next(iter(self._stagers)).release_pinned()
+
+
+def _always() -> bool:
+    return True

@@ -12,7 +12,7 @@ class Stats:
     bytes_written: int = 0
     """The size of their chunks on disk."""
     wait_seconds: float = 0.0
-    """How long training waited, for memory or for a flush."""
+    """How long training waited, for memory or for a flush: the sum of the last two fields."""
     drain_seconds: float = 0.0
     """How long closing waited for the backlog."""
     peak_host_bytes: int = 0

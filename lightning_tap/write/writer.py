@@ -1,91 +1,165 @@
-"""The life of a writer: its opening, its commits, its failure and its end."""
+"""The life of a writer: its opening, its steps, its failure and its end."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
+from torch import Tensor
+
+from lightning_tap._compat.locks import is_held
 from lightning_tap.bars import bar_if_slow
+from lightning_tap.cleanup import UndoStack
 from lightning_tap.config.settings import RunSettings, Window
 from lightning_tap.errors import ConfigError, TapError, warn
+from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.index import Position
+from lightning_tap.format.markers import Marker
+from lightning_tap.format.names import StreamName
+from lightning_tap.sink import Download, StreamSink, StreamSpec
 from lightning_tap.store import open_store
-from lightning_tap.write.budget import Budget
-from lightning_tap.write.commit import Committer, Standstill
-from lightning_tap.write.crew import Crew, WriteError
-from lightning_tap.write.ending import ExitGuard, sigterm_postponed
-from lightning_tap.write.flight.windows import SHARE, Windows
-from lightning_tap.write.journal import Journal
-from lightning_tap.write.opening import ResumeInfo, open_attempt
+from lightning_tap.write.buffers import WINDOW_SHARE, HostBuffer, MemoryBudget
+from lightning_tap.write.commit import Committer, IdleDetector
+from lightning_tap.write.copying import BufferedTensor, BufferSlice
+from lightning_tap.write.exit_guard import ExitGuard, sigterm_postponed
+from lightning_tap.write.files import RunFiles
+from lightning_tap.write.flight.dumps import Dumps
+from lightning_tap.write.flight.recorder import FlightRecorder
+from lightning_tap.write.opening import AttemptInfo, ResumeInfo, open_attempt
 from lightning_tap.write.ranks import Ranks
+from lightning_tap.write.staging import DEVICE_FAILURE, FAILURES, Staging, device_error
 from lightning_tap.write.stats import Stats
-from lightning_tap.write.streams import Streams
-from lightning_tap.write.workers import Staff, Workers
+from lightning_tap.write.steps import Step, StepLog, Trigger
+from lightning_tap.write.stream import PartFactory, StreamWriter
+from lightning_tap.write.threads import DeviceError, ThreadGroup, WriteError
+from lightning_tap.write.workers import WorkerConfig, Workers
+
+_log = logging.getLogger(__name__)
 
 
-class Writer(Journal):
-    """One rank's side of one attempt: a journal, with the store and the threads behind it."""
+class Writer:
+    """One rank's side of one attempt. It is a `RecordSink`, between `open` and `close`."""
+
+    opening: AttemptInfo
 
     def __init__(
         self,
         path: str,
         settings: RunSettings,
         ranks: Ranks,
-        origin: ResumeInfo,
+        resume: ResumeInfo,
         windows: Sequence[Window] = (),
     ) -> None:
-        self._given = path, settings, ranks, origin, windows
+        self._store = open_store(path, settings.storage_options, settings.stall_seconds)
+        self.path = self._store.path
+        self.verbose = ranks.rank == 0 and not settings.quiet
         self.is_open = self.has_failed = False
-
-    def fail(self, error: BaseException) -> None:
-        """Stop recording, because a device failed."""
-        self._guarded(lambda: self._crew.wait(self._committer.ask()))
-        self._crew.fail(error)
-        self._guarded(self._crew.check)
+        self.next_steps: dict[str, int] = {}
+        self._settings, self._ranks, self._resume, self._windows = settings, ranks, resume, windows
+        self._undo = UndoStack()
+        self._threads = ThreadGroup(self.path, settings.stall_seconds)
+        self._steps = StepLog(self._publish)
+        self._step: tuple[str, int] | None = None
+        self._streams: dict[tuple[StreamName, Window | None], StreamSink] = {}
+        self._flight: FlightRecorder | None = None
+        self._notices: dict[str, bool] = {}
+        """Warnings from the threads, and whether training has issued each."""
+        self._waits_before_close: tuple[float, float] | None = None
+        self._has_opened = self._is_inherited = False
 
     def open(self) -> None:
-        """Start the attempt and the threads."""
-        path, settings, ranks, origin, windows = self._given
-        self._store = store = open_store(path, settings.storage_options, settings.stall_seconds)
-        self.path = store.path
-        self.opening = opening = open_attempt(store, settings, ranks, origin)
-        self.has_failed = self._is_inherited = False
-        self._settings = settings
-        self.verbose = ranks.rank == 0 and not settings.quiet
+        """Start the attempt and the threads, or else leave nothing behind. Every rank must."""
+        try:
+            self._open()
+        except BaseException:
+            self._shut_down()
+            raise
 
-        host_memory = int(settings.host_memory * (1 - SHARE)) if windows else settings.host_memory
-        staff = Staff.choose(store, settings.workers, opening.cores, host_memory)
-        threads = staff.threads + staff.has_stand_in
-        crew = Crew(store.path, settings.stall_seconds)
-        self._budget = budget = Budget(host_memory, settings.device_memory, threads, crew)
-        self._workers = workers = Workers(store, settings.compression, staff, budget, crew)
-        streams = Streams(ranks.rank, opening.attempt, opening.stream_paths, budget, workers)
-        super().__init__(opening, ranks.rank, streams, budget, crew)
-        self._committer = Committer(store, self._snapshot, settings.commit_seconds, workers, crew)
-        if windows:
-            callbacks = self._committer.ask, workers.notices.setdefault
-            self._windows = Windows(
-                windows, settings.host_memory, self._streams, self._staging, crew, *callbacks
+    def _open(self) -> None:
+        settings, ranks, store, threads = self._settings, self._ranks, self._store, self._threads
+        self._undo.push(store.unlock)
+        self.opening = opening = open_attempt(store, settings, ranks, self._resume)
+        self.next_steps = dict(opening.next_steps)
+
+        window = int(settings.host_memory * WINDOW_SHARE) if self._windows else 0
+        memory = settings.host_memory - window
+        config = WorkerConfig.choose(settings.workers, opening.cores, store.requests, memory)
+        _log.debug("Writing %s on %g cores with %s", self.path, opening.cores, config)
+        budget = MemoryBudget(memory, window, settings.device_memory, config.threads, threads)
+        self._budget, self._staging = budget, Staging(budget, threads, self._on_device_trouble)
+        guard = ExitGuard(partial(self.close, failed=True), self._disown)
+        self._undo.push(guard.cancel)
+        self._undo.push(self._release_memory)
+        self._workers = workers = Workers(config, threads)
+        far_behind = min(32 << 20, budget.chunks.limit // 8)
+        self._files = files = RunFiles(
+            store,
+            settings.compression,
+            storing=threads.storing,
+            encoding=workers.encoding,
+            is_behind=lambda: workers.backlog_bytes > far_behind,
+            notify=self._notify,
+        )
+        self._undo.push(files.close)
+        self._undo.push(threads.shutdown)
+        workers.start()
+        self._parts = PartFactory(
+            ranks.rank, opening.attempt, opening.stream_paths, files, budget, workers, threads
+        )
+        marker = Marker(opening.run_id, opening.attempt, ranks.rank)
+        self._committer = committer = Committer(
+            marker, store, files, workers, threads, self._notify
+        )
+        dumps = None
+        if self._windows:
+            dumps = Dumps(self._windows, budget, self._parts, threads, committer.ask, self._notify)
+            self._flight = FlightRecorder(
+                self._windows, settings.host_memory, dumps, self._steps, self._staging, threads
             )
-
-        self._early_commit: Callable[[], bool] | None = None
-        self._drain_seconds = 0.0
-        self._notices_issued = 0
-        self._committer.start(Standstill(self._last_steps) if ranks.world_size > 1 else None)
-        self._guard = ExitGuard(lambda: self.close(failed=True), self._disown)
+        idle = IdleDetector() if ranks.world_size > 1 else None
+        committer.start(self._steps, dumps.log if dumps else None, settings.commit_seconds, idle)
+        threads.start_watchdog()
+        guard.install()
+        self.is_open = self._has_opened = True
 
     @property
     def stats(self) -> Stats:
         """What recording has cost so far."""
-        held = self._windows.blocks.peak if self._windows else 0
+        if not self._has_opened:
+            return Stats()
+        now = self._threads.storage_wait_seconds, self._threads.device_wait_seconds
+        for_storage, for_device = self._waits_before_close or now
         return Stats(
-            sum(stream.recorded_bytes for stream in list(self._streams.by_name.values())),
-            self._workers.bytes_written,
-            max(0.0, self._crew.waited - self._drain_seconds),
-            self._drain_seconds,
-            self._budget.chunks.peak + self._budget.pinned.peak + held,
-            self._budget.device.peak,
-            self._workers.backlog,
+            bytes_recorded=sum(stream.recorded_bytes for stream in self._streams.copy().values()),
+            bytes_written=self._files.bytes_written,
+            wait_seconds=for_storage + for_device,
+            drain_seconds=max(0.0, sum(now) - for_storage - for_device),
+            peak_host_bytes=self._budget.peak_host_bytes,
+            peak_device_bytes=self._budget.peak_device_bytes,
+            backlog_bytes=self._workers.backlog_bytes,
+            storage_wait_seconds=for_storage,
+            device_wait_seconds=for_device,
         )
+
+    @property
+    def triggers(self) -> Sequence[Trigger]:
+        """The flight recorder's triggers, as far as they are committed."""
+        return self._committer.marker.triggers if self._has_opened else ()
+
+    def stream(self, name: StreamName, spec: StreamSpec) -> StreamSink:
+        """Return a stream, which is made on first use."""
+        with self._steps.lock:
+            if (key := (name, spec.window)) not in self._streams:
+                self._parts.claim_path(name.path)
+                if self._flight and spec.window:
+                    self._streams[key] = self._flight.stream(name, spec, self.fail)
+                else:
+                    self._streams[key] = StreamWriter(
+                        name, spec, self._steps, self._staging, self._parts, self.fail
+                    )
+            return self._streams[key]
 
     def expect_streams(self, count: int) -> None:
         """Say how many streams there will be, so that their open chunks fit the budget."""
@@ -96,100 +170,251 @@ class Writer(Journal):
         self._committer.projected_bytes = count
         self._committer.ask()
 
+    def next_step(self, stage: str) -> int:
+        """Return the number that the stage's next step gets."""
+        return self.next_steps.get(stage, 0)
+
     def begin_step(
         self, stage: str, step: int, position: Position, in_window: bool = False
     ) -> None:
         """Begin a step. Raises if a write has failed since the last."""
         self.end_step(partial=True)
-        self._guarded(self._keep_index_small)
-        if self._wants_lock:  # a loop that only saves would otherwise never let a commit have it
-            self._guarded(lambda: self._crew.wait(lambda: not self._wants_lock))
+        self._guarded(self._keep_pace)
         self._issue_notices()
         self._check_window()
-        super().begin_step(stage, step, position, in_window)
+        with self._steps.lock:
+            if in_window and self._flight:
+                self._flight.begin_step(stage, step, position)
+            self._step = stage, step
+            self._steps.begin(stage, step, position)
+
+    def end_step(self, partial: bool = False) -> None:
+        """End the step, if one is under way. A commit shows it once it has reached the host."""
+        try:
+            with self._steps.lock:
+                try:
+                    self._steps.end(partial)
+                finally:  # last, so that a signal handler never counts a step that it can't flush
+                    if step := self._step:
+                        self.next_steps[step[0]], self._step = step[1] + 1, None
+        except WriteError as error:
+            self._stop(error, may_raise=not partial)  # the user's own exception matters more
+
+    def _publish(self, step: Step) -> None:
+        self._staging.after_arrival(partial(self._steps.publish, [step]))
+        if self._flight:
+            self._flight.hand_over()
+
+    def append_many(
+        self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
+    ) -> list[int]:
+        """Append a value to each stream, with few kernels. Return where it was no dense tensor."""
+        refused: list[int] = []
+
+        def append() -> None:
+            with self._staging.batched():
+                for position, (stream, value) in enumerate(zip(streams, values, strict=True)):
+                    if not stream.append(value, 0, repeat):
+                        refused.append(position)
+
+        self._in_a_step(append)
+        return refused
+
+    def reserve_order(self) -> int:
+        """Take the next place in the step's order, for a record that `append_rows` adds later."""
+        with self._steps.lock:
+            self._steps.order += 1
+            return self._steps.order - 1
+
+    def append_rows(
+        self, streams: Sequence[StreamSink], rows: Tensor, numbers: Sequence[tuple[int, int, int]]
+    ) -> None:
+        """Append a row to each stream, with its call, its repeat and its reserved order."""
+
+        def append() -> None:
+            steps, count = self._steps, self._steps.order
+            try:
+                with self._staging.batched():
+                    for stream, row, numbered in zip(streams, rows.unbind(), numbers, strict=True):
+                        call, repeat, steps.order = numbered
+                        stream.append(row, call, repeat)
+            finally:
+                steps.order = count
+
+        self._in_a_step(append)
+
+    def download(self, numbers: Tensor) -> Download:
+        """Start to copy a small tensor to the host as float32, without waiting for its device."""
+        buffer = HostBuffer(4 * numbers.numel())
+        room = BufferSlice(buffer.bytes, buffer.address, len(buffer.bytes), 0)
+        result = BufferedTensor(DTYPES["float32"], [room])
+        self._in_a_step(lambda: self._staging.copy_from(numbers.device)(result, numbers, None))
+        return result
+
+    def watch(self, number: Tensor, is_loss: bool) -> None:
+        """Show the flight recorder a loss, or a number that is finite if the gradients are."""
+        if flight := self._flight:
+            self._in_a_step(lambda: flight.watch(self.download(number), is_loss))
+
+    def trigger(self, reason: str) -> bool:
+        """Have the flight recorder dump the steps around the latest; False if it has none."""
+        if not (self.is_open and self._flight and self._flight.has_begun):
+            return False
+        self._in_a_step(partial(self._flight.trigger, reason))
+        return True
+
+    def _in_a_step(self, action: Callable[[], None]) -> None:
+        """Do something as part of the step under way, or else of the last."""
+        try:
+            self._steps.in_a_step(action)
+        except FAILURES as error:
+            self.fail(error)
+
+    def note(self, key: str, value: object) -> None:
+        """Put a fact, which must be strict JSON, in the marker from the next commit on."""
+        self._committer.extra[key] = value
+
+    def note_loss_scale(self) -> None:
+        """Note that a loss scaler is at work, whose overflows are no sign of trouble."""
+        self._committer.loss_is_scaled = True
+        if self._flight:
+            self._flight.loss_is_scaled = True
+
+    def is_interrupted(self) -> bool:
+        """Say whether this is a signal handler, such as SLURM's, in the middle of a record."""
+        return is_held(self._steps.lock) or is_held(self._threads.lock)
 
     def flush(self) -> None:
-        """Return once all that was put is committed."""
-        if self._is_interrupted():
+        """Return once all finished steps are committed."""
+        # A signal handler can interrupt the few lines that hold this lock, which a commit needs.
+        if self.is_open and is_held(self._threads.lock):
             self._committer.ask()
             return
-        self._guarded(lambda: self._settle_window(last=False))
-        self._guarded(lambda: self._crew.wait(self._committer.ask()))
+        self._guarded(self._flush)
         self._issue_notices()
+
+    def _flush(self) -> None:
+        self._threads.wait_for_device(self._staging.arrival())
+        if self._flight:
+            self._threads.wait(self._flight.settled())
+        self._threads.wait(self._committer.ask())
 
     def close(self, failed: bool = False) -> None:
         """Commit, and end the threads. `failed` says that an exception is on its way."""
-        if not self.is_open:
-            return
-        if self._is_interrupted():  # the exit guard closes it, at the latest
-            return self.flush()
-        if failed:
-            self._crew.hurry()
-            self.trigger("exception")
-        self.end_step(partial=True)
-        waited = self._crew.waited
+        is_interrupted = False
         try:
-            with sigterm_postponed(failed):
-                self._drain("failed" if failed else "closed")
-        except WriteError as error:
-            self._stop(error, may_raise=not failed)
+            is_interrupted = self.is_interrupted()
+            if is_interrupted:
+                self.flush()  # the exit guard closes it, at the latest
+            elif self.is_open:
+                self._close(failed)
         except BaseException:  # a first Ctrl-C or SIGTERM must not cost the backlog; a second does
-            if not failed:
-                self.close(failed=True)
+            if self.is_open and not (failed or is_interrupted):
+                self._close(failed=True)
             raise
         finally:
-            self._drain_seconds = self._crew.waited - waited
-            self._shut_down()
+            if not is_interrupted:
+                try:
+                    self._shut_down()
+                except BaseException:
+                    self._shut_down()
+                    raise
+
+    def _close(self, failed: bool) -> None:
+        try:
+            with sigterm_postponed(failed):
+                if failed:
+                    self._threads.shorten_timeout()
+                    if self._flight and self._flight.has_begun:
+                        self._steps.in_a_step(partial(self._flight.trigger, "exception"))
+                self.end_step(partial=True)
+                if self.is_open:
+                    self._drain("failed" if failed else "closed")
+        except WriteError as error:
+            self._stop(error, may_raise=not failed)
+        self._shut_down()
         self._issue_notices()
         if not failed:
             self._check_window(last=True)
 
     def _drain(self, state: str) -> None:
-        self._settle_window(last=True)
-        with self._lock:
-            self._marker = replace(self._marker, state=state)
-        total, workers = self.stats.bytes_recorded, self._workers
-        bar = bar_if_slow(
-            "Writing the backlog", lambda: total - workers.bytes_encoded, self.verbose
+        threads, files = self._threads, self._files
+        self._waits_before_close = self._waits_before_close or (
+            threads.storage_wait_seconds,
+            threads.device_wait_seconds,
         )
+        total = self.stats.bytes_recorded
+        bar = bar_if_slow("Writing the backlog", lambda: total - files.bytes_encoded, self.verbose)
         with bar as tick:
-            self._crew.wait(self._committer.ask(), tick)
+            if not self.has_failed:
+                threads.wait_for_device(self._staging.arrival(), tick)
+            if self._flight:
+                threads.wait(self._flight.settled(last=True), tick)
+            self._committer.state = state
+            threads.wait(self._committer.ask(), tick)
 
-    def _is_interrupted(self) -> bool:
-        """Say whether this is a signal handler, run in the middle of a record. SLURM's is one.
+    def fail(self, error: BaseException) -> None:
+        """Stop recording, because of the storage or a device. Raises or warns, by `on_error`."""
+        self._stop(error if isinstance(error, WriteError) else device_error(error))
 
-        A commit needs the locks that the interrupted code holds, so waiting for one would not end.
-        """
-        return any(lock._is_owned() for lock in (self._lock, self._crew.lock))  # type: ignore[attr-defined]
+    def _on_device_trouble(self, reason: str) -> None:
+        """Save what has reached the host at once, since the process may not live much longer."""
+        if self._flight:
+            self._flight.dump_now(reason)
+        self._committer.ask()
 
-    def _settle_window(self, last: bool) -> None:
-        if self._windows:
-            self._hand_over()
-            self._crew.wait(self._windows.settle(last))
+    def _stop(self, error: WriteError, may_raise: bool = True) -> None:
+        threads = self._threads
+        with threads.lock:
+            is_first, self.has_failed = not self.has_failed, True
+        if is_first:
+            try:
+                if isinstance(error, DeviceError) and self.is_open:
+                    self._save_finished_steps()
+            finally:
+                threads.fail(error)
+                self._shut_down()
+        threads.fail(error)
+        message = f"{threads.error()}. Recording has stopped; what was committed can be read"
+        if may_raise and self._settings.on_error == "raise":
+            hint = "To train on regardless, write on_error='warn'"
+            raise TapError(f"{message}. {hint}") from error.__cause__
+        if is_first:
+            warn(message)
+
+    def _save_finished_steps(self) -> None:
+        with self._steps.lock:
+            self._steps.close()
+        self._threads.shorten_timeout()
+        with suppress(WriteError):
+            self._threads.wait(self._staging.arrival())
+            self._on_device_trouble(DEVICE_FAILURE)
+            self._drain("failed")
+
+    def _keep_pace(self) -> None:
+        """Wait for the threads where they are further behind than the budget allows."""
+        self._threads.check()
+        self._staging.keep_pace()
+        if self._flight:
+            self._flight.keep_pace()
+        # Half of the index's share is for entries that are being committed, and half for new ones.
+        if self._steps.pending_bytes > self._budget.index_bytes // 2:
+            self._threads.wait(self._committer.ask(until_taken=True))
 
     def _check_window(self, last: bool = False) -> None:
-        if self._windows and (complaint := self._windows.complaint(last)):
+        if self._flight and (problem := self._flight.size_problem(last)):
             if self._settings.on_error == "raise":
-                raise ConfigError(complaint)
-            warn(f"{complaint}. Until then it holds as many steps as fit")
+                raise ConfigError(problem)
+            warn(f"{problem}. Until then it holds as many steps as fit")
 
-    def _disown(self) -> None:
-        # A forked child has none of the threads, and a lock may have been held at the fork.
-        self._lock, self.is_open, self._is_inherited = threading.RLock(), False, True
-
-    def _keep_index_small(self) -> None:
-        # Half of the share is for rows that are being committed, and half for new ones.
-        self._crew.check()
-        limit = self._budget.index_bytes // 2
-        if self._index_bytes > limit and self._early_commit:
-            self._crew.wait(self._early_commit)
-        if self._index_bytes > limit // 2 and (not self._early_commit or self._early_commit()):
-            self._early_commit = self._committer.ask()
+    def _notify(self, message: str) -> None:
+        self._notices.setdefault(message, False)
 
     def _issue_notices(self) -> None:
-        while self._notices_issued < len(self._workers.notices):
-            self._notices_issued += 1
-            warn(list(self._workers.notices)[self._notices_issued - 1])
+        for message, is_issued in self._notices.copy().items():
+            if not is_issued:
+                self._notices[message] = True
+                warn(message)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         if self.is_open:
@@ -200,32 +425,23 @@ class Writer(Journal):
         elif self._is_inherited:
             raise TapError(f"{self.path} was opened before this process was forked: open it here")
         elif self.has_failed and self._settings.on_error == "raise":
-            self._crew.check()
+            self._threads.check()
 
-    def _stop(self, error: WriteError, may_raise: bool = True) -> None:
-        with self._lock:
-            first, self.has_failed = not self.has_failed, True
-        self._shut_down()
-        message = f"{error}. Recording has stopped; what was committed can be read"
-        if may_raise and self._settings.on_error == "raise":
-            raise TapError(f"{message}. To train on regardless, write on_error='warn'") from (
-                error.__cause__
-            )
-        if first:
-            warn(message)
+    def _disown(self) -> None:
+        # A forked child has none of the threads, and a lock may have been held at the fork.
+        self._steps.lock, self._undo = threading.RLock(), UndoStack()
+        self._steps.close()
+        self.is_open, self._is_inherited = False, True
 
     def _shut_down(self) -> None:
-        with self._lock:
-            if not self.is_open:
-                return
-            self.is_open = False
-        self._crew.dismiss()
-        self._guard.cancel()
-        self._store.unlock()
-        self._pending = {}
-        self._streams.clear()
-        if self._windows:
-            self._windows.clear()
-        for pool in (self._budget.chunks, self._budget.pinned, self._budget.device):
-            pool.clear()
-        self._staging.clear()
+        self.is_open = False
+        self._steps.close()
+        self._undo.close()
+
+    def _release_memory(self) -> None:
+        with self._steps.lock:  # a record on another thread may be under way
+            for part in self._steps.parts:
+                part.clear()
+            if self._flight:
+                self._flight.clear()
+            self._staging.close(self.has_failed or self._threads.is_exiting)

@@ -85,7 +85,7 @@ def test_a_cuda_graph_of_the_users_gives_a_warning_and_still_replays(path):
 
 
 def test_a_download_does_not_ruin_a_cuda_graph_that_is_being_captured(monkeypatch, path):
-    capturing, downloaded, download = Event(), Event(), staging.GpuLane._download
+    capturing, downloaded, download = Event(), Event(), staging.Downloader.download
 
     def in_the_capture(*given):
         assert capturing.wait(30)
@@ -94,7 +94,7 @@ def test_a_download_does_not_ruin_a_cuda_graph_that_is_being_captured(monkeypatc
         finally:
             downloaded.set()
 
-    monkeypatch.setattr(staging.GpuLane, "_download", in_the_capture)
+    monkeypatch.setattr(staging.Downloader, "download", in_the_capture)
     x, graph = torch.ones(1 << 18, device="cuda"), torch.cuda.CUDAGraph()
     with DataSaver(path, device_memory="8MiB") as saver:
         saver.save({"x": x})  # which fills a staging buffer

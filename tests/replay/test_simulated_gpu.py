@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lightning_tap import ReplayLoader
-from lightning_tap.transfer import Uploader
+from tests.support import gpu as simulated
 from tests.support.checks import assert_same, same_bits
-from tests.support.gpu import World, plant_bug
+from tests.support.gpu import World
 
 GIVEN = {"batch_size": 100, "shuffle": True, "memory": "256KiB"}
 
@@ -42,20 +42,17 @@ def test_batches_are_exact_in_any_order_that_events_allow(monkeypatch, data, see
     assert 0 < len(world.allocations["device"]) < 3 * 30
 
 
-BUGS = {
-    "a pinned buffer is refilled too early": ("upload", ("copied.synchronize()", "pass")),
-    "training reads before the copy": ("hand_over", ("stream.wait_event(upload.arrived)", "pass")),
-    "a dropped batch is reused too early": (
-        "hand_over",
-        ("self.cuda.keep_for(tensor, stream)", "pass"),
-    ),
+BUGS = {  # each is a call that does nothing
+    "a pinned buffer is refilled too early": (simulated.Event, "synchronize"),
+    "training reads before the copy": (simulated.Stream, "wait_event"),
+    "a dropped batch is reused too early": (simulated.Gpu, "keep_for"),
 }
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_each_wait_is_needed(monkeypatch, rows, bug):
     assert train_on_two_streams(monkeypatch, rows, 0)[1]
-    plant_bug(monkeypatch, Uploader, *BUGS[bug])
+    monkeypatch.setattr(*BUGS[bug], lambda *_: None)
     assert any(not train_on_two_streams(monkeypatch, rows, seed)[1] for seed in range(60))
 
 
@@ -72,8 +69,10 @@ def train_with_temporaries(monkeypatch, rows, seed):
 
 def test_a_batch_must_be_allocated_on_the_side_stream(monkeypatch, rows):
     assert all(train_with_temporaries(monkeypatch, rows, seed) for seed in range(10))
-    bug = ("len(host[key]), side)", "len(host[key]), cuda.current_stream())")
-    plant_bug(monkeypatch, Uploader, "upload", bug)
+    allocate_on = simulated.Gpu.allocate_on
+    monkeypatch.setattr(
+        simulated.Gpu, "allocate_on", lambda gpu, size, _: allocate_on(gpu, size, gpu.default)
+    )
     assert not all(train_with_temporaries(monkeypatch, rows, seed) for seed in range(60))
 
 

@@ -13,9 +13,8 @@ import torch
 from lightning_tap import NotRecordedError, cli, open_run
 from lightning_tap.read import verify
 from lightning_tap.run import reader_of
-from lightning_tap.store import open_store
-from lightning_tap.write.ranks import Seat, share_of_cores
-from lightning_tap.write.workers import Staff
+from lightning_tap.write.ranks import HostInfo, share_of_cores
+from lightning_tap.write.workers import WorkerConfig
 from tests.support.checks import PYTHONPATH, assert_same, assert_same_tree, run_python
 from tests.support.ranks import HOST, free_ports
 
@@ -229,7 +228,7 @@ def test_eight_ranks_share_their_host_and_all_are_told_if_they_share_no_disk():
 
 
 @pytest.mark.parametrize(
-    ("seats", "workers"),
+    ("hosts", "workers"),
     [
         ([("a", range(2))] * 8, 1),
         ([("a", range(224))] * 8, 8),
@@ -237,7 +236,7 @@ def test_eight_ranks_share_their_host_and_all_are_told_if_they_share_no_disk():
         ([(host, range(6)) for host in "abcdefgh"], 5),
     ],
 )
-def test_default_workers_follow_from_a_ranks_share_of_cores(seats, workers):
-    seats = [Seat(host, frozenset(cores)) for host, cores in seats]
-    staff = Staff.choose(open_store("."), None, share_of_cores(seats[0], seats), 1 << 30)
-    assert staff.cores == workers
+def test_default_workers_follow_from_a_ranks_share_of_cores(hosts, workers):
+    hosts = [HostInfo(host, frozenset(cores)) for host, cores in hosts]
+    config = WorkerConfig.choose(None, share_of_cores(hosts[0], hosts), 1, 1 << 30)
+    assert config.cores == workers

@@ -2,13 +2,10 @@
 
 Its CUDA streams are queues. Nothing in them runs when it is queued: at each call a few ops run,
 from queues picked at random, held back by events alone. So whatever order a real GPU could choose,
-some seed chooses.
+some seed chooses. A GPU can also hang, run out of memory, and die.
 """
 
-import inspect
 import random
-import sys
-import textwrap
 import threading
 import time
 import weakref
@@ -31,6 +28,7 @@ class Stream:
             world.streams.append(self)
 
     def enqueue(self, op, after=None):
+        self.world.note_call()
         with self.world.lock:
             self.queue.append((op, after))
             for _ in range(self.world.random.choice(self.world.paces)):
@@ -49,6 +47,15 @@ class Event:
     def record(self, stream):
         self.recorded = True
         stream.enqueue(lambda: setattr(self, "passed", True))
+
+    def query(self):
+        self.world.note_call()
+        self.world.synchronizing_threads.add(threading.current_thread())
+        with self.world.lock:
+            for _ in range(self.world.random.choice([0, 1, 4, 1000])):
+                if self.passed or not self.world.run_one():
+                    break
+            return self.passed or not self.recorded
 
     def synchronize(self):
         self.world.synchronizing_threads.add(threading.current_thread())
@@ -94,6 +101,9 @@ class World:
         self.streams = []
         self.gpus = {}
         self.synchronizing_threads = set()
+        self.calling_threads = set()
+        self.is_dead = False
+        self.free_bytes = float("inf")
         self.allocations = {"device": [], "pinned": []}
         simulated = ("cuda", "cpu") if for_cpu else ("cuda",)
         monkeypatch.setattr(
@@ -105,6 +115,11 @@ class World:
         if device not in self.gpus:
             self.gpus[device] = Gpu(self)
         return self.gpus[device]
+
+    def note_call(self):
+        self.calling_threads.add(threading.current_thread().name)
+        if self.is_dead:
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
 
     def run_one(self):
         ready = [s for s in self.streams if s.queue and (not s.queue[0][1] or s.queue[0][1].passed)]
@@ -121,6 +136,7 @@ class Gpu:
         self.default = Stream(world)
         self.local = threading.local()
         self.blocks = []
+        self.side_streams = {}
 
     @contextmanager
     def on(self, stream):
@@ -140,20 +156,26 @@ class Gpu:
     def new_stream(self):
         return Stream(self.world)
 
+    def side_stream(self, purpose):
+        with self.world.lock:
+            return self.side_streams.get(purpose) or self.side_streams.setdefault(
+                purpose, self.new_stream()
+            )
+
+    def hang(self):
+        """Block the current CUDA stream, as a collective does. Return what would end that."""
+        peer = Event(self.world)
+        self.current_stream().enqueue(lambda: None, after=peer)
+        return lambda: setattr(peer, "passed", True)
+
     def new_event(self):
         return Event(self.world)
 
     def is_capturing(self):
         return False
 
-    def allocate(self, size):
-        # The caching allocator hands out memory that its last owner's kernels may still write to.
-        memory = torch.full((size,), GARBAGE, dtype=torch.uint8)
-        self.world.allocations["device"].append(size)
-        self.current_stream().enqueue(lambda: memory.fill_(GARBAGE))
-        return memory
-
     def allocate_pinned(self, size):
+        self.world.note_call()
         self.world.allocations["pinned"].append(size)
         return torch.full((size,), GARBAGE, dtype=torch.uint8)
 
@@ -166,6 +188,10 @@ class Gpu:
         frozen = [x if x is None else x.as_subclass(torch.Tensor).clone() for x in inputs]
         self.current_stream().enqueue(lambda: kernel(target, *frozen))
 
+    def copy_many(self, targets, sources):
+        frozen = [source.clone() for source in sources]
+        self.current_stream().enqueue(lambda: torch._foreach_copy_(targets, frozen))
+
     def copy_to_host(self, target, source, stream):
         stream.enqueue(lambda: target.copy_(source))
 
@@ -177,8 +203,13 @@ class Gpu:
             for block in self.blocks:
                 if block.stream is stream and len(block.memory) == size and block.is_free():
                     return block.lend()
+            if size > self.world.free_bytes:
+                raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes")
+            self.world.free_bytes -= size
             self.world.allocations["device"].append(size)
-            self.blocks.append(Block(size, stream))
+            self.blocks.append(block := Block(size, stream))
+            # The allocator hands out memory that its last owner's kernels may still write to.
+            stream.enqueue(lambda: block.memory.fill(GARBAGE))
             return self.blocks[-1].lend()
 
     def copy_to_device(self, target, source, stream):
@@ -221,14 +252,3 @@ def pretend_on(device, tensor):
     """Return a CPU tensor that says that it is on another device."""
     claims = {"device": torch.device(device), "is_cpu": False}
     return tensor.as_subclass(type("Elsewhere", (torch.Tensor,), claims))
-
-
-def plant_bug(monkeypatch, owner, method, *edits):
-    """Replace a method by its own source, with each (old, new) edit made."""
-    source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
-    for old, new in edits:
-        assert source.count(old) == 1, f"{method} has changed: plant this bug anew"
-        source = source.replace(old, new)
-    scope = dict(vars(sys.modules[owner.__module__]))
-    exec(source, scope)
-    monkeypatch.setattr(owner, method, scope[method])

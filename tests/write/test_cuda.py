@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap import DataSaver, Recorder, open_run, transfer
+from lightning_tap import DataSaver, Recorder, TapError, open_run, transfer
 from tests.support import models
-from tests.support.checks import assert_same
+from tests.support.checks import assert_same, run_python
 from tests.support.stats import assert_stats
+from tests.support.storage import eventually
 
 pytestmark = pytest.mark.cuda
 
@@ -88,13 +89,14 @@ def test_values_are_exact_with_a_model_on_two_streams(path):
 
 
 def test_training_never_synchronizes(monkeypatch, path):
-    waiting_threads, synchronize = set(), torch.cuda.Event.synchronize
+    waiting_threads, query = set(), torch.cuda.Event.query
 
     def noted(event):  # the debug mode doesn't cover events
         waiting_threads.add(threading.current_thread().name)
-        synchronize(event)
+        return query(event)
 
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", noted)
+    monkeypatch.setattr(torch.cuda.Event, "query", noted)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", None)
     model = models.network().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     scaler = torch.amp.GradScaler(init_scale=64.0)
@@ -156,6 +158,53 @@ def test_memory_caps_hold(path):
     assert torch.cuda.memory_allocated() == before
     assert 0 < saver.stats.peak_host_bytes <= 64 << 20
     assert_same(open_run(path)["turned"].tensor(3), x.transpose(0, 2).cpu())
+
+
+def test_after_a_device_side_assert_the_finished_steps_are_committed(path):
+    code = """
+        import os, sys, threading, torch
+        from lightning_tap import DataSaver
+
+        x = torch.arange(1000.0, device="cuda")
+        try:
+            with DataSaver(sys.argv[1], commit_seconds=1000) as saver:
+                for step in range(20):
+                    saver.save({"x": x + step})
+                torch.cuda.synchronize()
+                threading.Event().wait(1)  # for the last download
+                x[torch.tensor([10**6], device="cuda")].cpu()
+        except RuntimeError:
+            print([t.name for t in threading.enumerate() if t.name.startswith("tap-")], flush=True)
+        os._exit(0)
+    """
+    assert run_python(code, path) == "[]\n"
+    assert open_run(path)["x"][::1000].tolist() == list(range(20))
+
+
+def test_while_the_compute_stream_hangs_the_steps_before_it_are_committed(path):
+    x = torch.arange(1000.0, device="cuda")
+    with DataSaver(path, commit_seconds=0.1) as saver:
+        for step in range(21):
+            if step == 20:
+                torch.cuda._sleep(500 * STALL_CYCLES)
+            saver.save({"x": x + step})
+        eventually(lambda: "x" in (run := open_run(path)) and len(run["x"].steps) == 20, 3)
+        assert not torch.cuda.current_stream().query()
+    assert open_run(path)["x"][::1000].tolist() == list(range(21))
+
+
+def test_running_out_of_device_memory_is_a_failure(path):
+    x = torch.ones(1000, device="cuda")
+    gc.collect()
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**20) / total)
+    try:
+        with pytest.raises(TapError, match="Lower device_memory"), DataSaver(path) as saver:
+            saver.save({"on_the_cpu": torch.ones(3), "x": x})
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert not open_run(path).streams
 
 
 def test_two_gpus_share_a_run(path):

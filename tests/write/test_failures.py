@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import threading
+import time
 import warnings
 from contextlib import contextmanager
 
@@ -14,7 +15,7 @@ import torch
 
 from lightning_tap import ActivationTap, DataSaver, TapError, TapWarning, open_run
 from lightning_tap.cli import main
-from lightning_tap.write import crew, sinks
+from lightning_tap.write import buffers, threads
 from tests.support import models
 from tests.support.checks import assert_same_tree
 from tests.support.storage import before_each_write
@@ -181,8 +182,31 @@ def test_no_wait_for_hung_storage_is_endless(monkeypatch, path, waits_in):
     assert_shows(path, [0])
 
 
+def test_one_write_that_hangs_while_others_finish_is_an_error(monkeypatch, path):
+    release, has_hung = threading.Event(), []
+
+    def hang_once(key):
+        if "/data/c." in key and not has_hung:
+            has_hung.append(key)
+            release.wait()
+
+    saver = DataSaver(path, host_memory="4MiB", workers=2, stall_seconds=1, commit_seconds=1000)
+    saver.save(step_of(0))
+    saver.flush()
+    before_each_write(monkeypatch, hang_once)
+    try:
+        with pytest.raises(TapError, match="a request hangs"):
+            for number in range(1, 1000):
+                saver.save(step_of(number))
+                time.sleep(0.02)
+    finally:
+        release.set()
+    assert saver.stats.bytes_recorded > 2 * saver.stats.peak_host_bytes  # the others went on
+    assert_shows(path, [0])
+
+
 def test_after_an_exception_the_wait_is_short_whatever_stall_seconds_is(monkeypatch, path):
-    monkeypatch.setattr(crew, "_HURRIED_SECONDS", 0.2)
+    monkeypatch.setattr(threads, "_SHORT_TIMEOUT_SECONDS", 0.2)
     saver = DataSaver(path, stall_seconds=10_000)
     with hanging_storage(monkeypatch), pytest.warns(TapWarning, match="nothing was written"):
         with pytest.raises(KeyboardInterrupt), saver:
@@ -200,7 +224,7 @@ def test_closing_frees_the_buffers_at_once(monkeypatch, path, fails):
                 fail_from_now(monkeypatch, errno.ENOSPC)
             for number in range(20):
                 saver.save({**step_of(number), "ragged": torch.ones(2, number + 1, 3)})
-        assert not [thing for thing in gc.get_objects() if type(thing) is sinks.Block]
+        assert not [thing for thing in gc.get_objects() if type(thing) is buffers.HostBuffer]
     finally:
         gc.enable()
 

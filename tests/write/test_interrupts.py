@@ -1,10 +1,11 @@
 """Ctrl-C, signals and forks, at the worst moments."""
 
 import itertools
-import linecache
+import opcode
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -17,27 +18,18 @@ from tests.support.gpu import World
 from tests.support.steps import assert_whole, step_of
 from tests.support.storage import before_each_write, eventually, slow_down
 
-WATCHED = (
-    "write/staging.py",
-    "write/chunker.py",
-    "write/streams.py",
-    "write/writer.py",
-    "write/journal.py",
-    "write/sinks.py",
-    "transfer.py",
-)
-
 
 def interrupt_at_line(number, action):
     """Run `action`, with a KeyboardInterrupt before the given line; say if it came to that."""
     lines = itertools.count()
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(WATCHED):
+        if not frame.f_globals.get("__name__", "").startswith("lightning_tap"):
             return None
-        # Python delivers no signal at these two, and so doesn't guard them.
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-        if event == "line" and line not in ("with self._lock:", "try:") and next(lines) == number:
+        # Python delivers no signal at these, and so doesn't guard them.
+        following = opcode.opname[frame.f_code.co_code[frame.f_lasti]]
+        is_guarded = following not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with(frame)
+        if event == "line" and is_guarded and next(lines) == number:
             raise KeyboardInterrupt
         return trace
 
@@ -49,6 +41,68 @@ def interrupt_at_line(number, action):
     finally:
         sys.settrace(None)
     return False
+
+
+def leaves_with(frame):
+    """Say whether the next instructions call `__exit__(None, None, None)`."""
+    names = [opcode.opname[op] for op in frame.f_code.co_code[frame.f_lasti :: 2][:4]]
+    return names[:3] == ["LOAD_CONST"] * 3 or names == ["SWAP", *["LOAD_CONST"] * 3]
+
+
+def signal_at_call(number, action):
+    """Run `action`, with SIGINT at the given call inside the package; say if it came to that."""
+    calls, sent = itertools.count(), []
+
+    def trace(frame, event, argument):
+        is_inside = frame.f_back.f_globals.get("__name__", "").startswith("lightning_tap")
+        if is_inside and next(calls) == number:
+            sent.append(True)
+            signal.raise_signal(signal.SIGINT)
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
+    return bool(sent)
+
+
+def assert_nothing_is_left(path):
+    eventually(lambda: not [t for t in threading.enumerate() if t.name.startswith("tap-")], 5)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    DataSaver(path, mode="append").close()  # which needs the lock
+
+
+@pytest.mark.slow
+def test_ctrl_c_at_any_call_of_an_opening_leaves_nothing_behind(tmp_path):
+    DataSaver(tmp_path / "first").close()  # imports what is imported on first use
+    for call in itertools.count():
+        path, opened = tmp_path / str(call), []
+        was_sent = signal_at_call(call, lambda: opened.append(DataSaver(path)))  # noqa: B023
+        for saver in opened:
+            saver.close()
+        assert_nothing_is_left(path)
+        if not was_sent:
+            break
+    assert call > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "simulated gpu"])
+def test_ctrl_c_at_any_call_of_a_closing_loses_and_leaves_nothing(monkeypatch, tmp_path, device):
+    for call in itertools.count():
+        if device != "cpu":
+            World(monkeypatch, call)
+        saver = DataSaver(path := tmp_path / str(call), host_memory="1MiB", device_memory="1MiB")
+        saver.save({"x": torch.arange(3)})
+        was_sent = signal_at_call(call, saver.close)
+        assert open_run(path)["x"].read(0).tolist() == [0, 1, 2], call
+        assert_nothing_is_left(path)
+        if not was_sent:
+            break
+    assert call > 30
 
 
 @pytest.mark.slow
@@ -143,7 +197,7 @@ def test_a_suspended_process_does_not_take_its_storage_for_hung(path):
 def test_a_signal_handler_that_flushes_in_the_middle_of_a_record_does_not_hang(
     monkeypatch, path, method
 ):
-    move, signals = copying.move_bytes, iter([signal.SIGUSR1])
+    move, signals = copying._move_with_gil, iter([signal.SIGUSR1])
 
     def signalled_move(*arguments):
         for number in signals:
@@ -152,7 +206,7 @@ def test_a_signal_handler_that_flushes_in_the_middle_of_a_record_does_not_hang(
 
     with DataSaver(path, commit_seconds=1000) as saver:
         saver.save(step_of(0))
-        monkeypatch.setattr(copying, "move_bytes", signalled_move)
+        monkeypatch.setattr(copying, "_move_with_gil", signalled_move)
         earlier = signal.signal(signal.SIGUSR1, lambda *_: getattr(saver, method)())
         try:
             saver.save(step_of(1))

@@ -16,10 +16,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from lightning_tap import DataSaver, Recorder, TapError, open_run
 from lightning_tap.cli import main
-from lightning_tap.write.writer import Writer
 from tests.support.checks import assert_same, start_python
 from tests.support.steps import assert_whole, step_of
-from tests.support.storage import eventually, slow_down
+from tests.support.storage import eventually
 
 
 def copy_at_each_file_operation(monkeypatch, path, note):
@@ -233,21 +232,18 @@ def test_any_life_of_saves_flushes_kills_and_resumes(tmp_path_factory):
     )
 
 
-def test_a_loop_that_always_waits_for_storage_does_not_starve_the_commits(monkeypatch, path):
-    saved, waits = [0], []
-    snapshot = Writer._snapshot
+def test_commits_go_on_while_training_is_in_the_middle_of_a_record(path):
+    class Slow(torch.Tensor):
+        def detach(self):  # the copy begins with this
+            if copied:  # the first call is before the step
+                eventually(lambda: assert_whole(open_run(path)) == 2)
+            copied.append(True)
+            return super().detach()
 
-    def counted(writer):
-        before = saved[0]
-        taken = snapshot(writer)
-        waits.append(saved[0] - before)
-        return taken
-
-    monkeypatch.setattr(Writer, "_snapshot", counted)
-    slow_down(monkeypatch, 0.002)
-    with DataSaver(path, host_memory="1MiB", commit_seconds=0.02) as saver:
-        step = {"x": torch.randn(64, 1024)}
-        for saved[0] in range(50):
-            saver.save(step)
-    assert len(waits) > 2
-    assert max(waits) < 10  # in steps
+    copied = []
+    with DataSaver(path, commit_seconds=0.3) as saver:
+        for number in range(2):
+            saver.save(step_of(number))
+        saver.save({**step_of(2), "wide": step_of(2)["wide"].as_subclass(Slow)})
+    assert len(copied) > 1
+    assert assert_whole(open_run(path)) == 3

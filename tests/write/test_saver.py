@@ -2,8 +2,9 @@
 
 import math
 import os
-import threading
+import time
 from collections import Counter
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tensordict import TensorDict
 
 from lightning_tap import ConfigError, DataSaver, TapError, open_run
 from lightning_tap.format.dtypes import DTYPES
+from lightning_tap.write.workers import Workers
 from tests.support.checks import ROOT, assert_same, run_python
 from tests.support.storage import before_each_write, eventually, slow_down
 
@@ -225,7 +227,7 @@ def test_streams_that_come_one_by_one_all_fit_the_budget(path):
 
 def test_a_long_backlog_shows_a_progress_bar(monkeypatch, path, capsys):
     slow_down(monkeypatch, 0.3)
-    save_all(path, torch.randn(6, 512, 1024), workers=1)
+    save_all(path, torch.randn(12, 512, 1024), workers=1)
     assert "Writing the backlog" in capsys.readouterr().err
 
 
@@ -235,7 +237,9 @@ def test_two_gigabytes_go_through_64_mib():
     assert "2.01 GB" in table and "yes" in table
 
 
-def test_the_index_of_many_small_records_waits_for_its_commit_compressed(monkeypatch, path):
+def test_the_index_of_many_small_records_is_compact_while_it_waits_for_its_commit(
+    monkeypatch, path
+):
     markers = []
     before_each_write(monkeypatch, lambda key: markers.append(key) if "attempt" in key else None)
     with DataSaver(path, host_memory="16MiB") as saver:  # whose share holds 3,000 plain rows
@@ -258,16 +262,25 @@ def test_a_file_is_whole_when_the_system_takes_it_in_parts(monkeypatch, path):
 
 
 @pytest.mark.parametrize(("workers", "most"), [(None, 2), (1, 1)])
-def test_one_more_thread_writes_while_training_waits(monkeypatch, path, workers, most):
+def test_one_more_core_encodes_while_training_waits(monkeypatch, path, workers, most):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
-    threads = set()
-    slow_down(monkeypatch, 0.01)
-    before_each_write(monkeypatch, lambda key: threads.add(threading.current_thread()))
+    encoding, busy, counts = Workers.encoding, [], set()
+
+    @contextmanager
+    def counted(self):
+        with encoding(self):
+            busy.append(True)
+            counts.add(len(busy))
+            time.sleep(0.01)
+            yield
+            busy.pop()
+
+    monkeypatch.setattr(Workers, "encoding", counted)
     with DataSaver(path, workers=workers) as saver:
-        for _ in range(20):
+        for _ in range(10):
             saver.save({"x": torch.zeros(512, 1024)})
         eventually(lambda: not saver.stats.backlog_bytes)
-        assert sum(thread.name == "tap-worker" for thread in threads) == 1
-        for _ in range(20):
+        assert counts == {1}
+        for _ in range(10):
             saver.save({"x": torch.zeros(512, 1024)})
-    assert sum(thread.name == "tap-worker" for thread in threads) == most
+    assert max(counts) == most

@@ -6,12 +6,13 @@ import threading
 import pytest
 import torch
 
-from lightning_tap import ActivationTap, DataSaver, TapError, open_run, transfer
-from lightning_tap.write.commit import Committer
-from lightning_tap.write.staging import GpuLane
+from lightning_tap import ActivationTap, DataSaver, Recorder, TapError, open_run, transfer
+from lightning_tap.write import copying
+from lightning_tap.write.staging import DeviceStager, PinnedBuffer, Staging
+from tests.support import gpu as simulated
 from tests.support import models
 from tests.support.checks import assert_same, same_bits
-from tests.support.gpu import World, plant_bug, pretend_on
+from tests.support.gpu import World, pretend_on
 from tests.support.storage import eventually, slow_down
 
 TIGHT = {"host_memory": "256KiB", "device_memory": "64KiB"}
@@ -22,20 +23,26 @@ def record_on_two_streams(monkeypatch, path, seed):
     world, choose = World(monkeypatch, seed), random.Random(seed)
     gpu = world.gpu()
     streams, saved = [gpu.default, gpu.new_stream()], []
-    with DataSaver(path, **TIGHT) as saver:
+    with Recorder(torch.nn.Identity(), path, quiet=True, **TIGHT) as recorder:
         for _ in range(30):
             step = {
                 "odd": torch.randint(0, 99, (choose.randrange(1, 9),), dtype=torch.uint8),
                 "wide": torch.randn(choose.choice([1, 3, 40]), 100, dtype=torch.float64),
                 "turned": torch.randn(50, 7).bfloat16().T,
             }
-            with gpu.on(choose.choice(streams)):
-                saver.save(step)
+            with recorder.step():
+                for name, tensor in step.items():
+                    with gpu.on(choose.choice(streams)):
+                        recorder.save(name, tensor)
             saved.append({name: tensor.clone() for name, tensor in step.items()})
             for tensor in step.values():
                 tensor.zero_()
     run = open_run(path)
-    pairs = ((run[n].tensor(i), t) for i, step in enumerate(saved) for n, t in step.items())
+    pairs = (
+        (run[f"train/custom/{n}"].tensor(i), t)
+        for i, step in enumerate(saved)
+        for n, t in step.items()
+    )
     return world, all(same_bits(*pair) for pair in pairs)
 
 
@@ -47,39 +54,38 @@ def test_values_are_exact_in_any_order_that_events_allow(monkeypatch, path, seed
     assert threading.main_thread() not in world.synchronizing_threads
     # About 400 kB went through, so the buffers were reused.
     assert 0 < sum(world.allocations["device"]) <= 64 << 10
-    assert 0 < sum(world.allocations["pinned"]) <= 64 << 10
+    assert 0 < sum(world.allocations["pinned"]) <= 128 << 10
+    assert world.calling_threads == {"MainThread", "tap-download"}
 
 
-FREE_DEVICE = "self._budget.device.give(self._size, buffer, self)"
-FREE_PINNED = "self._budget.pinned.give(self._size, pinned)"
+SEAL, DOWNLOAD = transfer.DeviceBuffer.seal, transfer.DeviceBuffer.download
+
+
+def download_and_pretend(buffer, *given):
+    return simulated.Event(DOWNLOAD(buffer, *given).world)  # unrecorded, so it counts as passed
+
+
+def retire_at_once(stager):
+    stager.seal()
+    stager._used = 0
+
+
 BUGS = {
-    "a new buffer is written before its last owner is done": [
-        (transfer.DeviceBuffer, "write", ("stream.wait_event(self._allocated)", "pass"))
-    ],
-    "the side stream waits for nothing": [
-        (transfer.Downloader, "download", ("self._side.wait_event(event)", "pass"))
-    ],
-    "the side stream misses a second stream": [
-        (transfer.DeviceBuffer, "seal", ("in self._writers]", "in self._writers[:1]]"))
-    ],
-    "the host reads before the copy has arrived": [
-        (transfer.Downloader, "download", (".synchronize()", ""))
-    ],
-    "the device buffer is refilled too early": [
-        (
-            GpuLane,
-            "_download",
-            (FREE_DEVICE, "pass"),
-            ("pinned = self.", f"buffer = load.buffer; {FREE_DEVICE}; pinned = self."),
-        )
-    ],
-    "the pinned buffer is reused too early": [
-        (GpuLane, "_sort", (FREE_PINNED, "pass")),
-        (GpuLane, "_download", (FREE_DEVICE, f"{FREE_DEVICE}; {FREE_PINNED}")),
-    ],
-    "a commit doesn't wait for buffers in transit": [
-        (Committer, "_commit", ("lane.arrived >= n", "True"))
-    ],
+    "a new buffer is written before its last owner is done": (
+        simulated.Stream,
+        "wait_event",
+        lambda *_: None,
+    ),
+    "the download waits for nothing": (transfer.DeviceBuffer, "seal", lambda _: []),
+    "the download misses a second stream": (transfer.DeviceBuffer, "seal", lambda b: SEAL(b)[:1]),
+    "the host reads before the copy has arrived": (
+        transfer.DeviceBuffer,
+        "download",
+        download_and_pretend,
+    ),
+    "the device buffer is refilled too early": (DeviceStager, "retire_buffer", retire_at_once),
+    "the pinned buffer is reused too early": (PinnedBuffer, "borrow", lambda _: lambda: None),
+    "a step is committed while it is in transit": (Staging, "after_arrival", lambda _, job: job()),
 }
 
 
@@ -87,8 +93,7 @@ BUGS = {
 def test_each_wait_is_needed(monkeypatch, tmp_path, bug):
     slow_down(monkeypatch, 0.002)
     assert record_on_two_streams(monkeypatch, tmp_path / "control", 0)[1]
-    for owner, method, *edits in BUGS[bug]:
-        plant_bug(monkeypatch, owner, method, *edits)
+    monkeypatch.setattr(*BUGS[bug])
 
     def goes_wrong(seed):
         try:
@@ -123,6 +128,35 @@ def test_a_tensor_larger_than_both_budgets_goes_through_in_pieces(monkeypatch, p
         saver.save({"large": large})
     assert_same(open_run(path)["large"].tensor(0), large)
     assert saver.stats.peak_host_bytes <= 256 << 10
+
+
+def test_whole_chunks_are_encoded_where_they_arrive(monkeypatch, path):
+    World(monkeypatch, 0)
+    moved = []
+    for name in ("_move_with_gil", "_move_without_gil"):
+        move = getattr(copying, name)
+        monkeypatch.setattr(copying, name, lambda *a, move=move: (moved.append(a[2]), move(*a)))
+    steps = torch.randn(6, 3000, 1024)
+    with DataSaver(path, compression="none") as saver:
+        for step in steps:
+            saver.save({"large": step, "small": step[0]})
+    assert_same(torch.from_numpy(open_run(path)["large"][:]), steps.flatten(0, 1))
+    assert 6 * 4096 <= sum(moved) < steps.nbytes / 8
+
+
+def test_the_tensors_of_a_step_go_in_one_launch_for_each_dtype(monkeypatch, path):
+    World(monkeypatch, 0)
+    launches, copy_many = [], simulated.Gpu.copy_many
+    monkeypatch.setattr(simulated.Gpu, "launch", None)
+    monkeypatch.setattr(
+        simulated.Gpu, "copy_many", lambda *a: (launches.append(len(a[1])), copy_many(*a))
+    )
+    step = {**{f"w{n}": torch.randn(n, 3).T for n in range(1, 9)}, "count": torch.tensor(7)}
+    with DataSaver(path) as saver:
+        saver.save(step)
+    assert launches == [8, 1]
+    for name, tensor in step.items():
+        assert_same(open_run(path)[name].tensor(0), tensor)
 
 
 def test_a_half_full_buffer_is_committed_while_training_stalls(monkeypatch, path):

@@ -53,6 +53,15 @@ def test_nothing_touches_the_disk_until_a_trigger(path):
     assert (recorder.stats.bytes_written, reasons(path)) == (0, [])
 
 
+@pytest.mark.parametrize("simulated", [False, True])
+def test_a_small_window_takes_little_memory(monkeypatch, path, simulated):
+    if simulated:
+        gpu.World(monkeypatch, 0)
+    window, device_memory = {"before": 1, "after": 0}, 64 << 10
+    recorder = fly(path, [1.0] * 1000, width=1, window=window, device_memory=device_memory)
+    assert 0 < recorder.stats.peak_host_bytes < (100 << 10 if simulated else 2 << 10)
+
+
 def test_a_trigger_writes_the_steps_around_it(path):
     fly(path, [1.0] * 30, manual=[10])
     assert dumped(path) == [7, 8, 9, 10, 11, 12]

@@ -19,7 +19,7 @@ from lightning_tap.capture.layers import ROOT
 from lightning_tap.capture.plan import Target
 from lightning_tap.config.settings import Window
 from lightning_tap.format.names import STRUCTURE, StreamName
-from lightning_tap.write.flight.windows import memory_for
+from lightning_tap.write.flight.recorder import memory_for
 
 
 @dataclass(frozen=True)

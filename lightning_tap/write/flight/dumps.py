@@ -1,143 +1,159 @@
-"""The flight recorder's thread, which looks at each step and writes those around a trigger.
+"""The flight recorder's thread, which examines each step and writes those around a trigger.
 
-It never takes the writer's lock: training may hold that while it waits for the memory that only
-this thread gives back. A dump's bytes go to parts of their own as its steps come, but its index
-rows are published together, so a commit has all of it or none.
+It never takes the lock of training's step log: training may hold that while it waits for the memory
+that only this thread gives back. A dump has a log and parts of its own. Its bytes go to the parts
+as its steps come, but the steps are published together, so a commit has all of it or none.
 """
 
-from collections import defaultdict, deque
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from lightning_tap.config.settings import Window
-from lightning_tap.format import index
-from lightning_tap.write.budget import Pool
-from lightning_tap.write.chunker import Part
-from lightning_tap.write.crew import Crew
+from lightning_tap.format.names import StreamName
+from lightning_tap.sink import StreamSpec
+from lightning_tap.write.buffers import MemoryBudget
 from lightning_tap.write.flight.alarm import SPIKE, Alarm
-from lightning_tap.write.flight.tapes import HeldStep, Tape
-from lightning_tap.write.staging import Lane
-from lightning_tap.write.streams import Streams
+from lightning_tap.write.flight.buffers import BufferedStep, StepBuffer
+from lightning_tap.write.staging import STALLED, Staging
+from lightning_tap.write.steps import Step, StepLog
+from lightning_tap.write.stream import PartFactory, StreamWriter
+from lightning_tap.write.threads import ThreadGroup
 
 _MOST_UNDUMPED = 100  # triggers that are listed after the last dump
+_NO_DEVICE = torch.device("meta")
 
-
-@dataclass
-class Dump:
-    """Index rows, and the triggers for the marker."""
-
-    rows: dict[Part, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
-    triggers: list[dict[str, Any]] = field(default_factory=list)
-    steps: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+_log = logging.getLogger(__name__)
 
 
 class Dumps:
-    """All methods run on the one thread."""
+    """All methods but `stream` run on the one thread."""
 
     def __init__(
         self,
         windows: Sequence[Window],
-        blocks: Pool,
-        streams: Streams,
-        crew: Crew,
+        budget: MemoryBudget,
+        parts: PartFactory,
+        threads: ThreadGroup,
         commit: Callable[[], object],
         notify: Callable[[str], object],
     ) -> None:
-        self.finished: deque[Dump] = deque()
-        """For the next commit to take."""
-        self._blocks, self._streams, self._crew = blocks, streams, crew
-        self._commit, self._notify = commit, notify
+        self._steps: list[Step] = []
+        self._triggers: list[dict[str, Any]] = []
+        self.log = StepLog(self._steps.append)
+        self.pool = budget.window
+        self.examined_count = -1
+        self._parts, self._threads, self._commit, self._notify = parts, threads, commit, notify
+        self._staging = Staging(budget, threads, lambda reason: None)
         self._alarm = Alarm(windows[0].spike)
         self._most = windows[0].max_dumps
         self._longest_after = max(window.after for window in windows)
-        self._waiting: list[Tape] = []
-        self._dump = Dump()
-        self._trigger: int | None = None
-        self._latest = (-1, "")
+        self._held: list[StepBuffer] = []
+        self._latest_step: BufferedStep | None = None
+        self._trigger_count: int | None = None
+        self._latest_trigger = (-1, "")
         self._dumped = self._undumped = 0
 
-    def examine(self, step: HeldStep) -> None:
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a dump has begun and is not published yet."""
+        return bool(self._triggers)
+
+    def stream(self, name: StreamName, spec: StreamSpec) -> StreamWriter:
+        """Make the stream that takes a buffered stream's dumps."""
+        return StreamWriter(name, spec, self.log, self._staging, self._parts, self._threads.fail)
+
+    def examine(self, step: BufferedStep) -> None:
         """Take the next step."""
-        self._crew.wait(lambda: all(lane.arrived >= n for lane, n in step.in_transit))
+        if step is self._latest_step:  # an interrupt can hand it over twice
+            return
+        self._latest_step = step
         noticed = self._alarm.reason(step)
-        if noticed and not (noticed == SPIKE and self._dump.triggers):
+        if noticed and not (noticed == SPIKE and self._triggers):
             self._add_trigger(step, noticed)
         for reason in step.reasons:
             self._add_trigger(step, reason)
-        self._waiting += step.tapes.values()
+        self._held += step.buffers.values()
         if step.is_too_large:
-            self._release(lambda tape: tape in step.tapes.values())
-        if self._trigger is not None:
+            self._release(lambda held: held in step.buffers.values())
+        if self._trigger_count is not None:
             self._release(self._write_if_in_dump)
-            if step.number >= self._trigger + self._longest_after:
+            if step.count >= self._trigger_count + self._longest_after:
                 self.finish()
-        self.let_go(step.number)
+        self.release_before(step.count)
+        with self._threads.lock:
+            self.examined_count = step.count
+            self._threads.notify()
 
-    def let_go(self, number: int, up_to: int = -1) -> None:
-        """Release the tapes that lie before the window of a step, and all up to a number."""
-        self._release(lambda tape: tape.number < max(number - tape.window.before, up_to + 1))
+    def dump_now(self, reason: str) -> None:
+        """Make the latest step a trigger, and publish the dump without the steps after it."""
+        if latest := self._latest_step:
+            self.examine(BufferedStep(latest.count, latest.stage, latest.step, reasons=[reason]))
+            self.finish()
+
+    def release_before(self, count: int, up_to: int = -1) -> None:
+        """Release the steps that lie before the window of a step, and all up to a count."""
+        self._release(lambda held: held.count < max(count - held.window.before, up_to + 1))
 
     def finish(self) -> None:
         """Publish the dump that is under way, if there is one."""
-        dump, self._dump = self._dump, Dump()
-        for trigger in dump.triggers:
-            if steps := dump.steps[trigger["stage"]]:
-                trigger.update(first_step=min(steps), last_step=max(steps))
-        if dump.rows or dump.triggers:
-            self.finished.append(dump)
+        steps, triggers = self._steps.copy(), self._triggers
+        self._steps.clear()
+        self._triggers = []
+        for trigger in triggers:
+            if numbers := [step.number for step in steps if step.stage == trigger["stage"]]:
+                trigger.update(first_step=min(numbers), last_step=max(numbers))
+        if steps or triggers:
+            _log.debug("Dumped %d steps for %s", len(steps), triggers)
+            self.log.publish(steps, triggers)
             self._commit()
 
-    def _add_trigger(self, step: HeldStep, reason: str) -> None:
-        if (step.number, reason) == self._latest:
+    def _add_trigger(self, step: BufferedStep, reason: str) -> None:
+        if (step.count, reason) == self._latest_trigger:
             return
-        self._latest = step.number, reason
+        self._latest_trigger = step.count, reason
         trigger = {"stage": step.stage, "step": step.step, "reason": reason}
         trigger |= {"first_step": None, "last_step": None}
-        # Spikes leave the last dump for what ends the run.
-        if self._dumped < self._most - (reason == SPIKE and self._most > 1):
+        # The last dump is reserved for a trigger that is likely to end the run.
+        most = self._most - 1 if reason in (SPIKE, STALLED) and self._most > 1 else self._most
+        if self._dumped < most:
             self._dumped += 1
-            self._trigger = step.number
-            self._dump.triggers.append(trigger)
+            self._trigger_count = step.count
+            self._triggers.append(trigger)
         elif self._undumped < _MOST_UNDUMPED:
             self._undumped += 1
-            self.finished.append(Dump(triggers=[trigger]))
+            self.log.publish([], [trigger])
             self._notify(
                 f"The flight recorder has used up its {self._most} dumps, so a trigger ({reason}) "
                 "is listed, but its steps are not written: raise max_dumps in window"
             )
 
-    def _write_if_in_dump(self, tape: Tape) -> bool:
-        assert self._trigger is not None
-        if not -tape.window.before <= tape.number - self._trigger <= tape.window.after:
+    def _write_if_in_dump(self, held: StepBuffer) -> bool:
+        assert self._trigger_count is not None
+        if not -held.window.before <= held.count - self._trigger_count <= held.window.after:
             return False
-        for record in tape.records:
-            shape, dtype, _, *rest = record.signature
-            signature = (shape, dtype, None, *rest)  # by now it is on no device
-            stream, route = record.stream, record.stream.route
-            if route is None or route.signature != signature:
-                route = self._streams.route(stream, signature, Lane())
-            part = route.part
-            for piece in record.content.pieces():
-                part.fill_from(piece.ctypes.data, len(piece))
-            start, part.rows = part.rows, part.rows + route.rows
-            row = (tape.step, record.call, record.repeat, start, part.rows, record.order)
-            self._dump.rows[part] += index.pack(row + tape.position) + route.dims
-            stream.recorded_bytes += route.size
-        self._dump.steps[tape.stage].append(tape.step)
+        self.log.begin(held.stage, held.step, held.position)
+        for record in held.records:
+            signature = record.signature._replace(device=_NO_DEVICE)  # one part for all devices
+            numbers = record.call, record.repeat, record.order
+            record.stream.append_bytes(signature, record.content.slices, *numbers)
+        self.log.end()
         return True
 
-    def _release(self, is_done: Callable[[Tape], bool]) -> None:
-        waiting, self._waiting = self._waiting, []
-        for tape in waiting:
-            if not is_done(tape):
-                self._waiting.append(tape)
+    def _release(self, is_done: Callable[[StepBuffer], bool]) -> None:
+        all_held, self._held = self._held, []
+        for held in all_held:
+            if not is_done(held):
+                self._held.append(held)
                 continue
-            blocks, tape.blocks, tape.records = tape.blocks, [], []
-            for block in blocks:
-                self._blocks.give(len(block.bytes), block)
+            buffers, held.buffers, held.records, held.capacity = held.buffers, [], [], 0
+            for buffer in buffers:
+                self.pool.give(len(buffer.bytes), buffer)
 
     def clear(self) -> None:
         """Let go of the memory. The thread has ended."""
-        self._waiting, self._dump = [], Dump()
-        self.finished.clear()
+        self._held, self._latest_step = [], None
+        for part in self.log.parts:
+            part.clear()

@@ -16,16 +16,22 @@ class ExitGuard:
     """
 
     def __init__(self, close: Callable[[], None], disown: Callable[[], None]) -> None:
+        self._close, self._disown = close, disown
+        self._finalizer: Finalize | None = None
+
+    def install(self) -> None:
+        """Start to guard."""
+        _guards[self] = self._disown
         # Unlike atexit, this also runs in the processes of ddp_spawn and ddp_fork, and it never
         # runs in a child that merely inherited it.
-        self._finalizer = Finalize(None, close, exitpriority=100)
-        _guards[self] = disown
+        self._finalizer = Finalize(None, self._close, exitpriority=100)
         if _in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _terminate)
 
     def cancel(self) -> None:
-        """Undo it all."""
-        self._finalizer.cancel()
+        """Undo it all, or as much as was done."""
+        if self._finalizer:
+            self._finalizer.cancel()
         _guards.pop(self, None)
         _release_sigterm()
 

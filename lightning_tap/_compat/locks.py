@@ -1,0 +1,8 @@
+"""What Python's locks know, and don't tell in public."""
+
+from _thread import RLock
+
+
+def is_held(lock: RLock) -> bool:
+    """Say whether this thread holds a lock, as it may in a signal handler."""
+    return lock._is_owned()  # type: ignore[attr-defined]
