@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_tap.analysis import summary
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
+from lightning_tap.analysis.samples import Sample, samples
 from lightning_tap.config.arguments import several
 from lightning_tap.errors import ConfigError, require_torch, warn
 from lightning_tap.read import structures
@@ -15,6 +16,7 @@ from lightning_tap.read.stream import Stream
 from lightning_tap.store import Store, open_store
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.figure import Figure
     from tensordict import TensorDict
 
@@ -144,6 +146,60 @@ class Run:
         """
         return first_nonfinite(self._reader, self.streams)
 
+    def to_pandas(
+        self, streams: str | Collection[str] | None = None, *, progress: bool = True
+    ) -> "pandas.DataFrame":
+        """Return a table of statistics, with a row for each record.
+
+        Whole tensors, `stats` and `moments` give the same columns. Whole tensors have to be read
+        for it, in pieces, so the time grows with their size and the memory does not.
+
+        Args:
+            streams: Names or globs, in which `*` stands for any text. By default all streams.
+            progress: Show a bar, in a terminal or a notebook.
+
+        Returns:
+            The columns `stream`, `stage`, `kind` and `name` (without "@stats" or "@moments");
+            `step`, `rank`, `call`, `epoch` and `global_step`; `count`, `mean`, `std`, `rms`,
+            `min`, `max` and `norm`; `finite`, which is False if the record has a NaN or an
+            infinity; and `repeat`. The statistics are those of the finite values, except that
+            `moments` have none for such a record.
+
+        Raises:
+            NotRecordedError: A name or a glob matches no stream.
+
+        Example:
+            >>> table = run.to_pandas("train/output/*")
+            >>> table.pivot_table(index="step", columns="name", values="rms").plot()
+        """
+        from lightning_tap.analysis.table import to_pandas  # loads pandas
+
+        return to_pandas(self._reader, streams, progress)
+
+    def samples(self, step: int, stage: str = "train") -> "pandas.DataFrame":
+        """Return the samples of a step on all ranks, with the largest gradient first.
+
+        Args:
+            step: A step that has sample ids, the kind `sample_grad_norm`, or both.
+            stage: The step's stage.
+
+        Returns:
+            The columns `id`; `rank`; `position` in that rank's batch; `grad_norm`, over the
+            parameters of all recorded layers, each counted once; `layer`, the innermost recorded
+            layer with the sample's largest norm; `repeated`, which is True if the id has come
+            before in this epoch; and `backward`, the number of the backward pass in the step.
+            What the run has not recorded is None or NaN.
+
+        Raises:
+            NotRecordedError: The step has neither ids nor norms.
+
+        Example:
+            >>> run.samples(run.triggers[0]["step"]).head()
+        """
+        import pandas
+
+        return pandas.DataFrame(samples(self._reader, step, stage), columns=Sample._fields)
+
     def plot(
         self,
         name: str,
@@ -158,7 +214,8 @@ class Run:
 
         Args:
             name: "loss"; "output", "input", "output_grad", "input_grad", "param_grad",
-                "state_dict" or "custom", for their size; "dead_units", "zeros" or "updates".
+                "state_dict", "update", "sample_grad_norm" or "custom", for their size;
+                "dead_units", "zeros" or "updates"; or a kind and a reduction, as in "output@mean".
             stage: By default "train", or else the first that has such streams.
             layers: Names or globs, as in a rule. By default all.
             steps: The steps to read, such as range(100, 200) or range(0, 10**6, 100).

@@ -6,19 +6,21 @@ mask, and the overflows with which a loss scaler finds its scale.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_tap.analysis.measures import Source, count_nonfinite
 from lightning_tap.format import tagged
 from lightning_tap.format.names import StreamName
+from lightning_tap.format.stats import SUMMARY_FIELDS
 from lightning_tap.read.part import StoredPart
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
 
 _AT_ONCE = 1 << 22  # elements
-_STATS = "@stats"
 
 _Time = tuple[int, ...]
 """Sorts as things happened: (attempt, global_step, is training, step, order, rank)."""
@@ -49,13 +51,17 @@ def first_nonfinite(reader: RunReader, names: Sequence[str]) -> NonFinite | None
     overflows: list[_Find] = []
     for name in sorted(sizes, key=sizes.__getitem__):
         records = reader.scan(name)
-        if name + _STATS in sizes and _keys(records) <= _keys(reader.scan(name + _STATS)):
+        summaries = (f"{name}@{how}" for how in SUMMARY_FIELDS if f"{name}@{how}" in sizes)
+        if any(
+            Source.of(reader, other).summary and _keys(records) <= _keys(reader.scan(other))
+            for other in summaries
+        ):
             continue
         stream = records.parts[0].stream
         worst, mask = _search(records, stream, first.time if first else _NEVER)
         if mask and mask.where.step > records.step_column[0]:
             new_masks.append(mask)
-        if worst and loss_is_scaled and stream.kind.endswith("_grad"):
+        if worst and loss_is_scaled and "_grad" in stream.kind:
             overflows.append(worst)
         elif worst and (not first or worst < first):
             first = worst
@@ -65,7 +71,8 @@ def first_nonfinite(reader: RunReader, names: Sequence[str]) -> NonFinite | None
         found = min(lesser)
     else:
         return None
-    full = found.where.stream.removesuffix(_STATS)
+    source = Source.of(reader, found.where.stream)
+    full = str(replace(source.stream, name=source.name))
     has_tensor = full in sizes and found.where[1:] in _keys(reader.scan(full))
     return found.where._replace(stream=full) if has_tensor else found.where
 
@@ -79,7 +86,7 @@ def _search(records: Records, stream: StreamName, until: _Time) -> tuple[_Find |
     table, is_training = records.table, stream.stage == "train"
     times = table[["attempt", "global_step", "step", "order", "rank"]].tolist()
     times = [(*time[:2], is_training, *time[2:]) for time in times]
-    may_be_masked = not stream.kind.endswith(("_grad", "loss", "optimizer"))
+    may_be_masked = not stream.kind.endswith(("_grad", "loss", "optimizer", "update"))
     worst, masks = [], []
     for owner, part in enumerate(records.parts):
         places = [p for p in np.flatnonzero(records.owners == owner).tolist() if times[p] < until]
@@ -109,13 +116,13 @@ def _bad_records(
     if not places or not size or part.data.dtype.kind not in "fc":
         return
     starts, stops = (records.table[column][places] * size for column in ("start", "stop"))
-    fields = part.info.fields
+    fields = part.info.fields if part.info.reduce in SUMMARY_FIELDS else ()
     stride = _AT_ONCE - _AT_ONCE % size if fields else _AT_ONCE
     for first in range(starts[0], stops[-1], stride):
         values = part.read(first, min(first + stride, stops[-1]))
         if fields:
-            rows = values.reshape(-1, size)
-            nonfinite, neginf = (rows[:, fields.index(name)] for name in ("nonfinite", "neginf"))
+            columns = values.reshape(-1, size).T.astype(float)
+            nonfinite, neginf = count_nonfinite(dict(zip(fields, columns, strict=True)))
             for row in np.flatnonzero(nonfinite).tolist():
                 place = places[int(np.searchsorted(stops, first + row * size, "right"))]
                 yield place, bool(nonfinite[row] == neginf[row])

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from lightning_tap.cli import commands
+from lightning_tap.config.values import STAGES
 
 _SHARED: dict[str, dict[str, Any]] = {
     "run": {"metavar": "RUN", "help": "the run's folder or URL"},
@@ -69,6 +70,10 @@ def parser() -> argparse.ArgumentParser:
         metavar="N",
         help="where to look for dead units: by default the last axis, or axis 1 of four or more",
     )
+
+    option = add(commands.explain, "run.zarr --step 120", "run", "--attempt", "--json")
+    option("--step", type=int, metavar="N", help="by default, each trigger of the flight recorder")
+    option("--stage", default="train", choices=STAGES, help="the stage of that step (train)")
 
     example = "demo.zarr acts x=train/output/blocks.0 --row-axes 2"
     option = add(commands.export, example, "run", "--attempt", "--json")

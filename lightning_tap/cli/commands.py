@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from rich.filesize import decimal
 
+from lightning_tap.analysis import explain as explanations
 from lightning_tap.analysis import summary
 from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError
@@ -103,6 +104,30 @@ def report(arguments: Namespace) -> int:
             stream = printable(first.stream)
             print(f"The first NaN or infinity is in {stream} at step {first.step}.")
     return _status(found.errors)
+
+
+def explain(arguments: Namespace) -> int:
+    """Find the samples and the layers behind a loss spike.
+
+    For each trigger of the flight recorder, or for one step, this lists the samples with the
+    largest gradients and the layers that first left their usual range. If the run lacks what that
+    needs, it gives the rule to add.
+    """
+    reader = open_reader(arguments.run, attempt=arguments.attempt)
+    if arguments.step is None:
+        found = explanations.explain_triggers(reader)
+    else:
+        found = [explanations.explain(reader, arguments.step, arguments.stage)]
+    if arguments.json:
+        _print_json(path=reader.path, steps=[each.as_json() for each in found])
+    elif found:
+        print(*found, sep="\n\n")
+    else:
+        print(
+            f"{reader.path} has no trigger. Choose a step with --step N. To have spikes noticed "
+            "during training, add the rule {record: batch, window: {before: 4}}"
+        )
+    return 0
 
 
 def export(arguments: Namespace) -> int:

@@ -22,7 +22,7 @@ from lightning_tap import (
     TapWarning,
     open_run,
 )
-from lightning_tap.analysis.report import measures
+from lightning_tap.analysis import measures
 from lightning_tap.cli import main
 from tests.support import models
 from tests.support.checks import run_python

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, LogNorm, Normalize
+from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -49,7 +49,15 @@ class Picture(Figure):
     def add_title(self, title: str) -> None:
         """Put a title at the top left."""
         width, height = self.get_size_inches()
-        self.text(0.1 / width, 1 - 0.1 / height, title, va="top", weight="bold", color=_INK)
+        self.text(
+            0.1 / width,
+            1 - 0.1 / height,
+            title,
+            va="top",
+            weight="bold",
+            color=_INK,
+            parse_math=False,
+        )
 
     def svg(self) -> str:
         """Return an element for an HTML page, in which text stays text."""
@@ -107,11 +115,12 @@ def heat_map(
     is_tall = len(names) >= _TALL
     picture, axes = _frame(left, _ROW * max(len(names), 2), 0.75 + 0.2 * is_tall)
     norm, values, passed = _scale(cells.values, is_share)
-    colors = matplotlib.colormaps["YlGnBu" if is_share else "viridis"]
+    is_signed = isinstance(norm, CenteredNorm)
+    colors = matplotlib.colormaps["YlGnBu" if is_share else "PuOr_r" if is_signed else "viridis"]
     options: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
     axes.imshow(values, colors.with_extremes(bad=_GREY, under="black"), norm, **options)
     keys = [(_GREY, "no value")] * bool((np.isnan(values) & ~cells.bad).any())
-    keys += [("black", "all zero")] * bool(not is_share and (cells.values == 0).any())
+    keys += [("black", "all zero")] * bool(isinstance(norm, LogNorm) and (cells.values == 0).any())
     if cells.bad.any():
         axes.imshow(np.ma.masked_equal(cells.bad, False), ListedColormap([_RED]), **options)
         keys.append((_RED, "NaN or infinity"))
@@ -132,12 +141,12 @@ def heat_map(
     picture.colorbar(ScalarMappable(norm, colors), bar, orientation="horizontal", extend=passed)
     if is_share:
         bar.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
-    else:
+    elif not is_signed:
         bar.xaxis.set_major_locator(LogLocator(numticks=6))
         bar.xaxis.set_major_formatter(_Plain())
         bar.xaxis.set_minor_formatter(_Plain(minor_thresholds=(1, 0.3)))
     bar.tick_params(which="both", labelsize=_POINTS - 1, length=2, pad=1)
-    bar.set_title(label, size=_POINTS, pad=3)
+    bar.set_title(printable(label), size=_POINTS, pad=3, parse_math=False)
     patches: list[Artist] = [Patch(color=color, label=text) for color, text in keys]
     _add_keys(axes, patches + [Line2D([], [], label="trigger", **_DOTTED)] * bool(marked), 0.36)
     return picture
@@ -157,6 +166,9 @@ def _scale(values: NDArray[np.float64], is_share: bool) -> tuple[Normalize, Any,
     """
     if is_share:
         return Normalize(0, max(0.01, np.nanmax(values))), values, "neither"
+    if (values < 0).any():
+        reach = np.abs(values[np.isfinite(values)]).max(initial=1e-100)
+        return CenteredNorm(0, reach), values, "neither"
     positive = np.ma.masked_where(~(values > 0), values.clip(1e-100, 1e100))
     if not positive.count():
         positive = np.ma.ones((1, 1))

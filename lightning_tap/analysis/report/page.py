@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 
 from lightning_tap.analysis import summary
+from lightning_tap.analysis.explain import Explanation, explain_triggers
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.report import plots
 from lightning_tap.analysis.report.survey import groups_of, survey, work_of
@@ -32,6 +33,7 @@ td, th { padding: .1rem 1.2rem .1rem 0; overflow-wrap: anywhere }
 .bad { border-color: #d7263d }
 .note { border-color: #e0a100 }
 """
+_MOST_EXPLAINED = 10
 # Whatever a name may hold, the page runs no script and loads nothing.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -52,28 +54,41 @@ def write_report(
     """Read the whole run and write the page. A damaged stream is named in it, and left out."""
     findings = Findings(_target(reader, path))
     groups = groups_of(reader)
-    wanted = {key: plots.wanted_for(plots.plots_of(key[1]), unit_axis) for key in groups}
+    wanted = {key: plots.wanted_for(plots.plots_of(key), unit_axis) for key in groups}
     work = sum(work_of(reader, groups[key], wanted[key]) for key in groups)
     drawn, suspects = {}, []
     with progress_bar("Reading", work, progress) as advance:
-        for (stage, kind), streams in groups.items():
-            found = survey(reader, streams, plots.ALL_STEPS, wanted[stage, kind], advance)
+        # Recorded updates come last: their ratios replace those from changes of state.
+        for group in sorted(groups, key=lambda group: group.kind == "update"):
+            found = survey(reader, groups[group], plots.ALL_STEPS, wanted[group], advance)
             suspects += found.suspects
             findings.errors += found.errors
-            for name in plots.plots_of(kind):
+            for name in plots.plots_of(group):
                 cells = plots.cells_of(name, found)
                 if cells and (name != "zeros" or (cells.values > 0).any()):
-                    drawn[stage, name] = plots.draw(reader, name, found, cells).svg()
+                    svg = plots.draw(reader, name, found, cells).svg()
+                    drawn[group.stage, name] = plots.plot_named(name, found), svg
         try:
             findings.first_nonfinite = first_nonfinite(reader, suspects)
         except TapError as error:  # in a tensor that its stats stood in for
             findings.errors.append(str(error))
+        try:
+            explanations = explain_triggers(reader, _MOST_EXPLAINED)
+        except TapError as error:
+            explanations = []
+            if str(error) not in findings.errors:
+                findings.errors.append(str(error))
 
-    order = [(stage, name) for stage in (*STAGES, "") for name in plots.PLOTS]
-    pictures = {key: drawn[key] for key in order if key in drawn}
+    pictures = {key: drawn[key] for key in sorted(drawn, key=_position)}
     findings.plots = [_anchor(*key) for key in pictures]
-    findings.path.write_text(_page(reader, findings, pictures), "utf-8", "backslashreplace")
+    page = _page(reader, findings, pictures, explanations)
+    findings.path.write_text(page, "utf-8", "backslashreplace")
     return findings
+
+
+def _position(key: tuple[str, str]) -> tuple[int, int, str]:
+    stage, name = key
+    return (*STAGES, "").index(stage), list(plots.PLOTS).index(name.partition("@")[0]), name
 
 
 def _target(reader: RunReader, path: str | os.PathLike[str] | None) -> Path:
@@ -99,19 +114,31 @@ def _anchor(stage: str, name: str) -> str:
     return f"{stage}/{name}" if stage else name
 
 
-def _page(reader: RunReader, findings: Findings, pictures: dict[tuple[str, str], str]) -> str:
+def _page(
+    reader: RunReader,
+    findings: Findings,
+    pictures: dict[tuple[str, str], tuple[plots.Plot, str]],
+    explanations: list[Explanation],
+) -> str:
     streams, title = summary.summarize(reader), html.text(_name(reader))
     body = [f"<h1>{title}</h1>", f'<p class="faint">{html.text(summary.total(reader))}</p>']
     body += [f'<p class="{tone}">{words}</p>' for tone, words in _verdicts(reader, findings)]
+    for explanation in explanations:
+        body.append(f"<h2>{html.text(explanation.title)}</h2>")
+        for section in explanation.sections():
+            body.append(f"<p>{html.text(section.text)}</p>")
+            if section.rows:
+                body.append(html.table(section.heads, section.rows))
     for stage in dict.fromkeys(stage for stage, _ in pictures):
         names = [name for of, name in pictures if of == stage]
-        links = (f'<a href="#{_anchor(stage, name)}">{name}</a>' for name in names)
+        links = (f'<a href="#{escape(_anchor(stage, name))}">{escape(name)}</a>' for name in names)
         body += [f"<h2>{stage or 'saved'}</h2>", f"<nav>{' '.join(links)}</nav>"]
         for name in names:
-            plot = plots.PLOTS[name]
-            body.append(f'<h3 id="{_anchor(stage, name)}">{escape(plot.title)}</h3>')
-            body += [f'<p class="faint">{escape(plot.remark)}</p>'] * bool(plot.remark)
-            body.append(pictures[stage, name])
+            plot, svg = pictures[stage, name]
+            body.append(f'<h3 id="{escape(_anchor(stage, name))}">{escape(plot.title)}</h3>')
+            if plot.remark:
+                body.append(f'<p class="faint">{escape(plot.remark)}</p>')
+            body.append(svg)
     if not pictures:
         body.append("<p>There is nothing to plot: no loss, activations, gradients or weights.</p>")
     body += ["<h2>Streams</h2>", html.table(summary.HEADS, map(summary.cells, streams))]

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_tap.analysis.report import drawing
-from lightning_tap.analysis.report.measures import Wanted
-from lightning_tap.analysis.report.survey import STATS, Survey, groups_of, survey, work_of
+from lightning_tap.analysis.measures import Source, Wanted
+from lightning_tap.analysis.report.survey import Group, Survey, groups_of, survey, work_of
 from lightning_tap.bars import progress_bar
 from lightning_tap.config import values
 from lightning_tap.config.arguments import checked
 from lightning_tap.errors import ConfigError, DamageError, NotRecordedError, nearest
-from lightning_tap.format.names import StreamName, glob_regex
+from lightning_tap.format.names import glob_regex
+from lightning_tap.read.html import printable
 from lightning_tap.read.reader import RunReader
 
 ALL_STEPS = range(sys.maxsize)
@@ -67,18 +68,36 @@ PLOTS = {
         "Update-to-weight ratios",
         lambda sums: np.sqrt(sums["moved"] / np.where(sums["base"] > 0, sums["base"], np.nan)),
         "‖change‖ / ‖weights‖, per update",
-        remark="The change up to the next recorded state, divided by the updates in between. "
-        "Where states are several updates apart, moves that cancel out don't count.",
+        remark="Without the kind update, the change is that up to the next recorded state, divided "
+        "by the updates in between. Moves that cancel out then don't count.",
     ),
+    "update": Plot("update", "Size of the updates", _size),
+    "sample_grad_norm": Plot("sample_grad_norm", "Norms of the samples' gradients", _size),
     "param_grad": Plot("param_grad", "Size of the parameters' gradients", _size),
     "state_dict": Plot("state_dict", "Size of the weights", _size),
     "custom": Plot("custom", "Size of the saved tensors", _size),
 }
 
 
-def plots_of(kind: str) -> list[str]:
-    """Name the plots of a kind of stream. A `DataSaver`'s have no kind, and count as custom."""
-    return [name for name, plot in PLOTS.items() if plot.kind == (kind or "custom")]
+def plots_of(group: Group) -> list[str]:
+    """Name the plots of some streams. A `DataSaver`'s have no kind, and count as custom."""
+    kind = group.kind or "custom"
+    if group.reduction:  # A fingerprint's numbers mean nothing alone.
+        is_shown = kind in PLOTS and group.reduction != "fingerprint"
+        return [f"{kind}@{group.reduction}"] if is_shown else []
+    names = [name for name, plot in PLOTS.items() if plot.kind == kind]
+    return [*names, "updates"] if kind == "update" else names
+
+
+def plot_named(name: str, found: Survey) -> Plot:
+    """Return a plot. That of a reduction, such as "output@kurtosis", shows single numbers as such."""
+    kind, _, reduction = name.partition("@")
+    if not reduction:
+        return PLOTS[name]
+    title = f"{kind}, reduced by {reduction}"
+    return (
+        Plot(kind, title, _mean, reduction) if found.has_only_scalars else Plot(kind, title, _size)
+    )
 
 
 def wanted_for(names: Collection[str], unit_axis: int | None) -> Wanted:
@@ -89,10 +108,10 @@ def wanted_for(names: Collection[str], unit_axis: int | None) -> Wanted:
 
 def cells_of(name: str, found: Survey) -> drawing.Cells | None:
     """Work out what a plot shows, if anything."""
-    plot, sums = PLOTS[name], found.sums
+    plot, sums = plot_named(name, found), found.sums
     with np.errstate(all="ignore"):
         grid = plot.cells(sums)
-    may_be_masked = not found.kind.endswith(("_grad", "loss"))
+    may_be_masked = not found.kind.endswith(("_grad", "loss", "update"))
     bad = sums["nonfinite"] > sums["neginf"] * may_be_masked
     known = ~np.isnan(grid) | (bad & (plot.cells in (_mean, _size)))
     if not known.any():
@@ -107,7 +126,8 @@ def draw(reader: RunReader, name: str, found: Survey, cells: drawing.Cells) -> d
     triggers = sorted({each["step"] for each in reader.triggers if each["stage"] == found.stage})
     if name == "loss":
         return drawing.curves(found, cells, triggers)
-    return drawing.heat_map(found, cells, triggers, PLOTS[name].label, PLOTS[name].is_share)
+    plot = plot_named(name, found)
+    return drawing.heat_map(found, cells, triggers, plot.label, plot.is_share)
 
 
 def plot(
@@ -120,41 +140,69 @@ def plot(
     progress: bool,
 ) -> drawing.Picture:
     """Read what one plot needs, and draw it. See `Run.plot`."""
-    if name not in PLOTS:
+    if not isinstance(name, str) or name.partition("@")[0] not in PLOTS:
         raise ConfigError(f"there is no plot {name!r}: write one of {', '.join(PLOTS)}")
     if steps is not None and not (isinstance(steps, range) and steps.step > 0):
         raise ConfigError(f"steps={steps!r}: give a rising range, as in range(100, 200)")
-    kind = PLOTS[name].kind
-    groups = {key[0]: group for key, group in groups_of(reader).items() if name in plots_of(key[1])}
-    if not groups:
-        raise NotRecordedError(f"{reader.path} has no {kind} to plot: add {kind!r} to record")
-    if stage is None:
-        stage = "train" if "train" in groups else next(iter(groups))
-    if stage not in groups:
-        raise NotRecordedError(
-            f"{reader.path} has no {kind} in {stage!r}: write one of {[*groups]}"
-        )
-
-    streams = groups[stage] if layers is None else _matching(groups[stage], layers)
+    name, stage, streams = _choose(reader, name, stage, layers)
     wanted = wanted_for([name], unit_axis)
-    if wanted.units or wanted.updates:  # stats can't tell these, and their steps would add columns
-        streams = [stream for stream in streams if not stream.name.endswith(STATS)] or streams
     with progress_bar("Reading", work_of(reader, streams, wanted), progress) as advance:
         found = survey(reader, streams, ALL_STEPS if steps is None else steps, wanted, advance)
     if found.errors:
         raise DamageError(found.errors[0])
     if not (cells := cells_of(name, found)):
-        needs = {"dead_units": "whole outputs, with the units' axis", "updates": "two whole states"}
+        needs = {
+            "dead_units": "whole outputs, with the units' axis",
+            "zeros": "whole outputs or their stats",
+            "updates": "two whole states, or record: [update, state_dict]",
+        }
         raise NotRecordedError(
             f"nothing to plot: {name!r} needs {needs.get(name, 'floating tensors')}, at the steps "
             "that were chosen"
         )
     picture = draw(reader, name, found, cells)
-    picture.add_title(f"{PLOTS[name].title} ({stage})" if stage else PLOTS[name].title)
+    title = printable(plot_named(name, found).title)
+    picture.add_title(f"{title} ({stage})" if stage else title)
     return picture
 
 
-def _matching(streams: list[StreamName], patterns: str | Collection[str]) -> list[StreamName]:
+def _choose(
+    reader: RunReader, name: str, stage: str | None, layers: str | Collection[str] | None
+) -> tuple[str, str, list[Source]]:
+    """Return a plot's full name, its stage and its streams."""
+    kind = PLOTS[name.partition("@")[0]].kind
+    groups = {
+        group: sources
+        for group, sources in groups_of(reader).items()
+        if any(name in (own, own.partition("@")[0]) for own in plots_of(group))
+    }
+    if not groups:
+        hint = f"add {kind!r} to record" + (", with that reduction" if "@" in name else "")
+        raise NotRecordedError(
+            f"{reader.path} has no {name if '@' in name else kind} to plot: {hint}"
+        )
+    stages = list(dict.fromkeys(group.stage for group in groups))
+    if stage is None:
+        stage = "train" if "train" in stages else stages[0]
+    if stage not in stages:
+        raise NotRecordedError(f"{reader.path} has no {kind} in {stage!r}: write one of {stages}")
+    sources = [source for group in groups if group.stage == stage for source in groups[group]]
+    if layers is not None:
+        sources = _matching(sources, layers)
+    # The tensors themselves go before reductions, and recorded updates before changes of state.
+    first = min(sources, key=lambda source: (source.reduction, source.stream.kind != "update"))
+    sources = [
+        source
+        for source in sources
+        if (source.reduction, source.stream.kind) == (first.reduction, first.stream.kind)
+    ]
+    if name == "dead_units" or (name, first.stream.kind) == ("updates", "state_dict"):
+        # Summaries can't tell these, and their steps would add columns.
+        sources = [source for source in sources if not source.summary] or sources
+    return f"{kind}@{first.reduction}" if first.reduction else name, stage, sources
+
+
+def _matching(streams: list[Source], patterns: str | Collection[str]) -> list[Source]:
     names, chosen = {stream: _names_of(stream) for stream in streams}, set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         matches = re.compile(glob_regex(pattern)).fullmatch
@@ -167,9 +215,9 @@ def _matching(streams: list[StreamName], patterns: str | Collection[str]) -> lis
     return [stream for stream in streams if stream in chosen]
 
 
-def _names_of(stream: StreamName) -> set[str]:
+def _names_of(source: Source) -> set[str]:
     """Name a stream as its row does, and by its layer. A parameter is in all the layers above."""
-    words = stream.name.partition("@")[0].split(".")
-    first = 1 if stream.kind in ("param_grad", "state_dict") else len(words)
+    words = source.name.partition("@")[0].split(".")
+    first = 1 if source.stream.kind in ("param_grad", "state_dict", "update") else len(words)
     layers = (".".join(words[:count]) for count in range(first, len(words) + 1))
-    return {stream.name.removesuffix(STATS), *layers}
+    return {source.name, *layers}

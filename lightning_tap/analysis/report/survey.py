@@ -1,23 +1,31 @@
-"""The streams of one stage and kind, summed up into a grid of layers by steps."""
+"""The streams of one stage, kind and scale, summed up into a grid of layers by steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.analysis.report.measures import SUMS, Wanted, measure
+from lightning_tap.analysis.measures import SUMS, Source, Wanted, measure
 from lightning_tap.bars import Advance
 from lightning_tap.errors import TapError
-from lightning_tap.format.names import StreamName, natural_order
+from lightning_tap.format.names import natural_order
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
 
-STATS = "@stats"
 _COLUMNS, _LOSS_COLUMNS = 256, 1024
 _RANKS = 1 << 20  # more than there are, so that one number stands for a step and a rank
+
+
+class Group(NamedTuple):
+    """Streams whose numbers can share a plot."""
+
+    stage: str
+    kind: str
+    reduction: str
+    """Empty for whole tensors, `stats` and `moments`."""
 
 
 @dataclass
@@ -39,40 +47,46 @@ class Survey:
     suspects: list[str] = field(default_factory=list)
     """The streams of the layers that hold a NaN or an infinity."""
     errors: list[str] = field(default_factory=list)
+    has_only_scalars: bool = True
+    """Whether each record is one number."""
 
 
-def groups_of(reader: RunReader) -> dict[tuple[str, str], list[StreamName]]:
-    """List the streams of each stage and kind."""
+def groups_of(reader: RunReader) -> dict[Group, list[Source]]:
+    """List the streams of each stage, kind and reduction."""
     groups = defaultdict(list)
     for name in reader.streams:
-        stream = reader.stream_name(name)
-        groups[stream.stage, stream.kind].append(stream)
+        source = Source.of(reader, name)
+        groups[Group(source.stream.stage, source.stream.kind, source.reduction)].append(source)
     return dict(groups)
 
 
-def work_of(reader: RunReader, streams: Sequence[StreamName], wanted: Wanted) -> int:
+def work_of(reader: RunReader, sources: Sequence[Source], wanted: Wanted) -> int:
     """Count the bytes of which `survey` tells its `advance`."""
-    return sum(reader.recorded_bytes(str(stream)) for stream in streams) * (1 + wanted.updates)
+    passes = 1 + (wanted.updates and sources[0].stream.kind == "state_dict")
+    return passes * sum(reader.recorded_bytes(str(source.stream)) for source in sources)
 
 
 def survey(
-    reader: RunReader, streams: Sequence[StreamName], steps: range, wanted: Wanted, advance: Advance
+    reader: RunReader, sources: Sequence[Source], steps: range, wanted: Wanted, advance: Advance
 ) -> Survey:
-    """Read streams of one stage and kind, one at a time. Those that are damaged are left out."""
+    """Read the streams of one group, one at a time. Those that are damaged are left out."""
     layers: dict[str, list[str]] = defaultdict(list)
     recorded, orders, errors = np.empty(0, np.int64), dict[str, int](), []
-    for stream in sorted(streams, key=lambda stream: not stream.name.endswith(STATS)):
+    # Where a step has several, the first is read. Stats are the cheapest, and moments say the least.
+    needs_tensors = wanted.units or wanted.updates
+    preferred = ("", "stats", "moments") if needs_tensors else ("stats", "", "moments")
+    for stream, layer, *_ in sorted(sources, key=lambda source: preferred.index(source.summary)):
         try:
             records = _records(reader, str(stream), steps)
         except TapError as error:
             errors.append(str(error))
             continue
         if len(records):
-            layers[layer := stream.name.removesuffix(STATS)].append(str(stream))
+            layers[layer].append(str(stream))
             recorded = np.union1d(recorded, records.step_column)
             orders.setdefault(layer, int(records.table["order"][0]))
 
-    stage, kind = streams[0].stage, streams[0].kind
+    stage, kind = sources[0].stream.stage, sources[0].stream.kind
     each = max(1, -(-len(recorded) // (_LOSS_COLUMNS if kind == "loss" else _COLUMNS)))
     found = Survey(stage, kind, recorded[::each].copy(), int(recorded.max(initial=0)), each)
     found.errors, sign = errors, -1 if kind in ("input_grad", "output_grad") else 1
@@ -91,6 +105,7 @@ def survey(
         if kind == "loss":
             found.extremes[layer] = _extremes(columns, sums, len(found.steps))
         found.rows.append(layer)
+        found.has_only_scalars &= bool((sums["count"] == 1).all())
         found.suspects += layers[layer] if sums["nonfinite"].any() else []
     found.sums = grid[: len(found.rows)]
     return found
@@ -105,20 +120,34 @@ def _records(reader: RunReader, name: str, steps: range) -> Records:
 def _measure_layer(
     reader: RunReader, names: list[str], steps: range, wanted: Wanted, advance: Advance
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """Return the steps and sums of a layer's records. Its stats, if any, are first in `names`."""
-    at, sums = np.empty(0, np.int64), np.empty(0, SUMS)
+    """Return the steps and sums of a layer's records, each from the first stream that has it."""
+    at, sums = np.empty(0, np.int64), []
     for name in names:
         records = _records(reader, name, steps)
         keys = records.step_column * _RANKS + records.table["rank"]
-        if wanted.units or wanted.updates:  # stats can't tell these, so the tensors go before them
-            kept = ~np.isin(at, keys)
-            at, sums = at[kept], sums[kept]
-        else:
-            kept = ~np.isin(keys, at)
-            records, keys = records[kept], keys[kept]
-        at = np.concatenate([at, keys])
-        sums = np.concatenate([sums, measure(records, wanted, advance)])
-    return at // _RANKS, sums
+        kept = ~np.isin(keys, at)
+        at = np.concatenate([at, keys[kept]])
+        sums.append(measure(records[kept], wanted, advance))
+        if wanted.updates and reader.stream_name(name).kind == "update":
+            _add_weights(reader, Source.of(reader, name), records[kept], sums[-1])
+    return at // _RANKS, np.concatenate(sums)
+
+
+def _add_weights(reader: RunReader, source: Source, updates: Records, sums: NDArray[Any]) -> None:
+    """Pair each update with the size of the weights that it was added to, where that is known."""
+    whole = f"{source.stream.stage}/state_dict/{source.name}"
+    clock = "global_step" if (updates.table["global_step"] >= 0).all() else "step"
+    keys = updates.table[clock] * _RANKS + updates.table["rank"]
+    for name in (f"{whole}@moments", f"{whole}@stats", whole):
+        if name not in reader or Source.of(reader, name).reduction:
+            continue
+        states = reader.scan(name)
+        own_keys = states.table[clock] * _RANKS + states.table["rank"]
+        needed = np.isin(own_keys, keys[sums["base"] == 0])
+        squares = measure(states[needed], Wanted(), lambda _: None)["squares"]
+        by_key = dict(zip(own_keys[needed].tolist(), squares.tolist(), strict=True))
+        sums["base"] += [by_key.get(key, 0.0) for key in keys.tolist()]
+    sums["moved"] = np.where(sums["base"] > 0, sums["squares"], 0)
 
 
 def _extremes(columns: NDArray[np.intp], sums: NDArray[Any], count: int) -> NDArray[np.float64]:

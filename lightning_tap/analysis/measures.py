@@ -1,4 +1,8 @@
-"""A few sums for each record of a stream, read in pieces so that a record may have any size."""
+"""A few numbers for each record of a stream, from whole tensors, `stats` and `moments` alike.
+
+The report, `run.to_pandas` and `explain` all use these. Tensors are read in pieces, so a record may
+have any size.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +14,10 @@ from numpy.typing import NDArray
 
 from lightning_tap.bars import Advance
 from lightning_tap.format import tagged
+from lightning_tap.format.names import StreamName
+from lightning_tap.format.stats import SUMMARY_FIELDS
 from lightning_tap.read.part import StoredPart
+from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
 
 SUMS = np.dtype(
@@ -24,7 +31,13 @@ SUMS = np.dtype(
         )
     ]
 )
-"""All can be added up, over pieces, calls, ranks and steps."""
+"""All can be added up, over pieces, calls, ranks and steps.
+
+`moments` don't say how many values are zero, so `zeros` is NaN for them. Nor do they say how many
+are not finite: if any is, all count as such.
+"""
+
+_MEASURES = np.dtype([*SUMS.descr, ("deviations", float), ("min", float), ("max", float)])
 
 _AT_ONCE = 1 << 20  # elements
 
@@ -35,15 +48,55 @@ class Wanted(NamedTuple):
     units: bool = False
     updates: bool = False
     unit_axis: int | None = None
+    moments: bool = False
+    """The spread and the extremes as well, and integers too."""
+
+
+class Source(NamedTuple):
+    """A stream, with what its records say of which tensor."""
+
+    stream: StreamName
+    name: str
+    """The stream's own name, without the "@stats" or "@moments" of a summary."""
+    summary: str
+    """Either "stats" or "moments", or else empty."""
+    reduction: str
+    """The name of any other reduction, whose numbers are on a scale of their own."""
+
+    @classmethod
+    def of(cls, reader: RunReader, name: str) -> "Source":
+        """Describe a stream of a run."""
+        stream, how = reader.stream_name(name), reader.parts(name)[0].info.reduce
+        if how in SUMMARY_FIELDS:
+            return cls(stream, stream.name.removesuffix(f"@{how}"), str(how), "")
+        return cls(stream, stream.name, "", stream.name.rpartition("@")[2] if how else "")
+
+
+def moments_of(records: Records, advance: Advance = lambda _: None) -> dict[str, NDArray[Any]]:
+    """Return each record's moments, which are of its finite values, and whether all are finite."""
+    sums = measure(records, Wanted(moments=True), advance)
+    finite = sums["count"] - sums["nonfinite"]
+    with np.errstate(all="ignore"):
+        return {
+            "count": sums["count"].astype(np.int64),
+            "mean": sums["total"] / finite,
+            "std": np.sqrt(sums["deviations"] / finite),
+            "rms": np.sqrt(sums["squares"] / finite),
+            "min": sums["min"],
+            "max": sums["max"],
+            "norm": np.where(finite > 0, np.sqrt(sums["squares"]), np.nan),
+            "finite": sums["nonfinite"] == 0,
+        }
 
 
 def measure(records: Records, wanted: Wanted, advance: Advance) -> NDArray[Any]:
     """Return the `SUMS` of each record. `advance` is told of the recorded bytes that are done."""
-    sums = np.zeros(len(records), SUMS)
+    sums = np.zeros(len(records), _MEASURES)
+    sums["min"] = sums["max"] = np.nan
     for owner, part in enumerate(records.parts):
         places = np.flatnonzero(records.owners == owner)
         places = places[np.argsort(records.table["start"][places], kind="stable")]
-        told, own = 0, np.zeros(len(places), SUMS)
+        told, own = 0, sums[places]
         with np.errstate(all="ignore"):
             for share in _fill(records[places], part, own, wanted) if len(places) else ():
                 done = int(share * part.entry.recorded_bytes)
@@ -51,7 +104,7 @@ def measure(records: Records, wanted: Wanted, advance: Advance) -> NDArray[Any]:
                 told = done
         advance(part.entry.recorded_bytes - told)
         sums[places] = own
-    if wanted.updates:
+    if wanted.updates and len(records) and records.part(0).stream.kind == "state_dict":
         with np.errstate(all="ignore"):
             _add_updates(records, sums, advance)
     return sums
@@ -60,26 +113,28 @@ def measure(records: Records, wanted: Wanted, advance: Advance) -> NDArray[Any]:
 def _fill(records: Records, part: StoredPart, sums: NDArray[Any], want: Wanted) -> Iterator[float]:
     """Work out the sums of one part's records, and yield which share of them is done."""
     if not part.info.torch_dtype:
-        for place in range(len(records)) if part.stream.kind in ("loss", "custom", "") else ():
-            value = tagged.loads(records.array(place).tobytes())
-            if isinstance(value, float):
-                _add_values(sums[place : place + 1], np.array([[value]]))
+        if part.stream.kind in ("loss", "custom", ""):
+            for place in range(len(records)):
+                value = tagged.loads(records.array(place).tobytes())
+                if isinstance(value, float) or (want.moments and isinstance(value, int)):
+                    _add_values(sums[place : place + 1], np.array([[float(value)]]), want)
         return
-    if part.data.dtype.kind not in "fc":
+    if part.data.dtype.kind not in "fc" and not want.moments:
         return
     size = math.prod(part.row_shape)
     for first, last in _groups(records, size):
         own, shape = sums[first:last], records.shape(first)
         start, length = int(records.table["start"][first]) * size, math.prod(shape)
         units = _Units.of(part, shape, len(own), want)
-        stride = len(part.info.fields) or _AT_ONCE
+        summary = part.info.reduce if part.info.reduce in SUMMARY_FIELDS else None
+        stride = length if summary else _AT_ONCE
         for offset in range(0, length, stride):
             count = len(own) * min(stride, length - offset)
             values = part.read(start + offset, start + offset + count).reshape(len(own), -1)
-            if part.info.fields:
-                _add_stats(own, dict(zip(part.info.fields, values.T.astype(float), strict=True)))
+            if summary:
+                _add_summary(own, dict(zip(part.info.fields, values.T.astype(float), strict=True)))
             else:
-                _add_values(own, np.abs(values) if values.dtype.kind == "c" else values)
+                _add_values(own, np.abs(values) if values.dtype.kind == "c" else values, want)
             if units:
                 units.add(values, offset)
             yield (first + (offset + count) / length) / len(records)
@@ -100,7 +155,8 @@ def _groups(records: Records, row_size: int) -> Iterator[tuple[int, int]]:
         yield from ((place, min(place + stride, end)) for place in range(first, end, stride))
 
 
-def _add_values(sums: NDArray[Any], values: NDArray[Any]) -> None:
+def _add_values(sums: NDArray[Any], values: NDArray[Any], wanted: Wanted) -> None:
+    before = sums["count"] - sums["nonfinite"]
     sums["count"] += values.shape[1]
     sums["zeros"] += np.count_nonzero(values == 0, axis=1 if len(values) > 1 else None)
     wide = values.astype(np.float64)
@@ -108,17 +164,44 @@ def _add_values(sums: NDArray[Any], values: NDArray[Any]) -> None:
         sums["nonfinite"] += (~finite).sum(1)
         sums["neginf"] += np.isneginf(values).sum(1)
         wide[~finite] = 0
-    sums["total"] += wide.sum(1)
+    total = wide.sum(1)
     sums["squares"] += np.einsum("ij,ij->i", wide, wide)
+    if wanted.moments:
+        # Not from the squares, which lose the spread if the mean dwarfs it.
+        count = sums["count"] - sums["nonfinite"] - before
+        mean = total / np.maximum(1, count)
+        distance = mean - sums["total"] / np.maximum(1, before)
+        centered = (wide - mean[:, None]) * finite
+        sums["deviations"] += np.einsum("ij,ij->i", centered, centered)
+        sums["deviations"] += distance**2 * before * count / np.maximum(1, before + count)
+        wide[~finite] = np.nan
+        sums["min"] = np.fmin(sums["min"], np.fmin.reduce(wide, 1))
+        sums["max"] = np.fmax(sums["max"], np.fmax.reduce(wide, 1))
+    sums["total"] += total
 
 
-def _add_stats(sums: NDArray[Any], stats: dict[str, NDArray[Any]]) -> None:
-    sums["count"] = count = stats["count"]
-    for name, field in (("zeros", "zero"), ("nonfinite", "nonfinite"), ("neginf", "neginf")):
-        sums[name] = np.rint(count * stats[field])
-    # Not from the norm, which overflows float32 before the values do.
-    mean, deviation = np.nan_to_num(stats["mean"]), np.nan_to_num(stats["std"])
+def count_nonfinite(fields: dict[str, NDArray[Any]]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """From the fields of summaries, count the values that are not finite, and those that are -inf.
+
+    For `moments`, each count is either none or all.
+    """
+    count = fields["count"]
+    if "nonfinite" in fields:
+        return np.rint(count * fields["nonfinite"]), np.rint(count * fields["neginf"])
+    low, high = fields["min"], fields["max"]
+    is_finite, is_mask = np.isfinite(low) & np.isfinite(high), (low == -np.inf) & (high < np.inf)
+    return count * ~is_finite, count * is_mask
+
+
+def _add_summary(sums: NDArray[Any], fields: dict[str, NDArray[Any]]) -> None:
+    sums["count"] = count = fields["count"]
+    sums["zeros"] = np.rint(count * fields.get("zero", np.nan))
+    sums["nonfinite"], sums["neginf"] = count_nonfinite(fields)
+    sums["min"], sums["max"] = fields["min"], fields["max"]
     finite = count - sums["nonfinite"]
+    # Not from the norm, which overflows float32 before the values do.
+    mean, deviation = (np.where(finite > 0, fields[name], 0) for name in ("mean", "std"))
+    sums["deviations"] = finite * deviation**2
     sums["total"], sums["squares"] = finite * mean, finite * (mean**2 + deviation**2)
 
 
