@@ -188,8 +188,8 @@ def _explain(reader: RunReader, step: int, stage: str) -> Explanation:
         missing.append(f"To see the samples with the largest gradients, add the rule {NORMS_RULE}")
     if stage == "train" and not SampleIds.of(reader.records, stage):
         missing.append(
-            "To see the samples by id, have the dataset return one, and name its path in the batch, "
-            "as in sample_id: idx"
+            "To see the samples by id, have the dataset return one, and name its path in the "
+            "batch, as in sample_id: idx"
         )
     return Explanation(stage, step, reasons, checked, layers, ranked, missing)
 

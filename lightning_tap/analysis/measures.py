@@ -126,13 +126,13 @@ def _fill(records: Records, part: StoredPart, sums: NDArray[Any], want: Wanted) 
         own, shape = sums[first:last], records.shape(first)
         start, length = int(records.table["start"][first]) * size, math.prod(shape)
         units = _Units.of(part, shape, len(own), want)
-        summary = part.info.reduce if part.info.reduce in SUMMARY_FIELDS else None
-        stride = length if summary else _AT_ONCE
+        fields = SUMMARY_FIELDS.get(part.info.reduce or "")
+        stride = length if fields else _AT_ONCE
         for offset in range(0, length, stride):
             count = len(own) * min(stride, length - offset)
             values = part.read(start + offset, start + offset + count).reshape(len(own), -1)
-            if summary:
-                _add_summary(own, dict(zip(part.info.fields, values.T.astype(float), strict=True)))
+            if fields:
+                _add_summary(own, dict(zip(fields, values.T.astype(float), strict=True)))
             else:
                 _add_values(own, np.abs(values) if values.dtype.kind == "c" else values, want)
             if units:

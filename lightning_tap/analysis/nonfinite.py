@@ -116,7 +116,7 @@ def _bad_records(
     if not places or not size or part.data.dtype.kind not in "fc":
         return
     starts, stops = (records.table[column][places] * size for column in ("start", "stop"))
-    fields = part.info.fields if part.info.reduce in SUMMARY_FIELDS else ()
+    fields = SUMMARY_FIELDS.get(part.info.reduce or "")
     stride = _AT_ONCE - _AT_ONCE % size if fields else _AT_ONCE
     for first in range(starts[0], stops[-1], stride):
         values = part.read(first, min(first + stride, stops[-1]))

@@ -13,6 +13,7 @@ from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.read import html, lazy
 from lightning_tap.read.records import Records
 from lightning_tap.read.rows import Rows, rows_of
+from lightning_tap.read.sample_ids import rows_of_sample
 
 if TYPE_CHECKING:
     import dask.array
@@ -84,7 +85,7 @@ class Stream:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """For a stream of `stats`, the names along a record's axis; else empty."""
+        """For a stream of `stats` or `moments`, the names along a record's axis; else empty."""
         return self._records.parts[-1].info.fields
 
     def select(self, **columns: int | Iterable[int]) -> "Stream":
@@ -113,6 +114,26 @@ class Stream:
         """As `read`, but return a torch tensor in the original dtype, bit for bit."""
         require_torch("Reading tensors")
         return self._value(self._find(step, rank, call, repeat), rank, as_torch=True)
+
+    def sample(self, id: int | str) -> dict[int, Any]:
+        """Follow one sample through training, on whichever rank and in whichever batch it was.
+
+        Args:
+            id: The sample's id, as the setting `sample_id` recorded it.
+
+        Returns:
+            For each recorded step that the sample was in, its row as a NumPy array. If a sampler
+            put it into one step several times, those rows are stacked along a new first axis.
+
+        Raises:
+            NotRecordedError: The run has no ids, or none of this stream's steps has this one.
+            TapError: The stream has no row for each sample, or has several calls in a step.
+
+        Example:
+            >>> rows = run["train/output/head"].sample(77)
+            >>> {step: row.argmax() for step, row in rows.items()}
+        """
+        return rows_of_sample(self._records, self._records_of, id)
 
     def to_dask(self, block_size: int | str | None = None) -> "dask.array.Array":
         """Return the rows, as they are now, as a Dask array that reads nothing until it computes.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.analysis.report import drawing
 from lightning_tap.analysis.measures import Source, Wanted
+from lightning_tap.analysis.report import drawing
 from lightning_tap.analysis.report.survey import Group, Survey, groups_of, survey, work_of
 from lightning_tap.bars import progress_bar
 from lightning_tap.config import values
@@ -90,7 +90,7 @@ def plots_of(group: Group) -> list[str]:
 
 
 def plot_named(name: str, found: Survey) -> Plot:
-    """Return a plot. That of a reduction, such as "output@kurtosis", shows single numbers as such."""
+    """Return a plot. That of a reduction, such as "output@skew", keeps a scalar's sign."""
     kind, _, reduction = name.partition("@")
     if not reduction:
         return PLOTS[name]

@@ -72,7 +72,7 @@ def survey(
     """Read the streams of one group, one at a time. Those that are damaged are left out."""
     layers: dict[str, list[str]] = defaultdict(list)
     recorded, orders, errors = np.empty(0, np.int64), dict[str, int](), []
-    # Where a step has several, the first is read. Stats are the cheapest, and moments say the least.
+    # Where a step has several, the first is read. Stats are cheap, and moments say the least.
     needs_tensors = wanted.units or wanted.updates
     preferred = ("", "stats", "moments") if needs_tensors else ("stats", "", "moments")
     for stream, layer, *_ in sorted(sources, key=lambda source: preferred.index(source.summary)):
