@@ -22,7 +22,7 @@ from rig import jobs, ways
 from rig.rounds import show, spread, train_step
 
 from lightning_tap import TapWarning
-from lightning_tap.capture import activations, gradients, outlet
+from lightning_tap.capture import activations, gradients, router
 from lightning_tap.write import copying, workers
 
 JOBS = {"large": (replace(jobs.LARGE, steps=120), 2), "small": (replace(jobs.SMALL, steps=800), 4)}
@@ -33,15 +33,15 @@ def nothing(*given):
     pass
 
 
-def watch_as_no_view(tensor, deliver, refuse, hooks):
-    hooks.append(gradients._hook(tensor, tensor.grad_fn, deliver))
+def no_base(tensor):
+    return None
 
 
 STAGES = {  # each with the patches that switch it off
     "+ hooks on the layers": [],
-    "+ numbering calls, hooking gradients": [(activations.Activations, "see", nothing)],
-    "+ guarding views": [(activations, "watch_gradient", watch_as_no_view)],
-    "+ checks, index and chunks": [(outlet.Channel, "emit", nothing)],
+    "+ numbering calls, hooking gradients": [(activations.Activations, "on_forward", nothing)],
+    "+ guarding views": [(gradients, "view_base", no_base)],
+    "+ checks, index and chunks": [(router.Route, "record", nothing)],
     "+ the copy": [(copying, "move_with_gil", nothing), (copying, "_move_without_gil", nothing)],
     "+ a worker beside it": [(workers.Workers, "_write", nothing)],
 }
@@ -56,7 +56,7 @@ class Trainee:
         self.way = make_way(job, self.model, folder)
         self.patches, self.on_core, self.in_all = patches, [], []
         if isinstance(self.way, ways.Tap):
-            self.way.recorder._session.writer._committer._commit = nothing  # parts have holes
+            self.way.recorder._recording.writer._committer._commit = nothing  # parts have holes
 
     def take_turn(self, start, steps):
         with ExitStack() as stack:

@@ -7,8 +7,8 @@ from lightning_tap.errors import ConfigError, DamageError, NotRecordedError, Tap
 
 if TYPE_CHECKING:
     from lightning_tap.callback import ActivationTap
-    from lightning_tap.capture.recorder import Recorder
     from lightning_tap.read.stream import Stream
+    from lightning_tap.recorder import Recorder
     from lightning_tap.replay.loader import ReplayLoader
     from lightning_tap.run import Run, open_run
     from lightning_tap.write.saver import DataSaver
@@ -32,7 +32,7 @@ __all__ = [
 _MODULES = {
     "ActivationTap": "callback",
     "DataSaver": "write.saver",
-    "Recorder": "capture.recorder",
+    "Recorder": "recorder",
     "ReplayLoader": "replay.loader",
     "Run": "run",
     "Stream": "read.stream",

@@ -15,8 +15,9 @@ _OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
 """Attributes that FSDP1 gives to parameters."""
-DEEPSPEED_MARKS = frozenset({"_hp_mapping", "ds_id"})
-"""Attributes that DeepSpeed gives to parameters. The second is of ZeRO stage 3."""
+ZERO3_MARK = "ds_id"
+DEEPSPEED_MARKS = frozenset({"_hp_mapping", ZERO3_MARK})
+"""Attributes that DeepSpeed gives to parameters."""
 
 
 @needed_for("Finding a model's layers")

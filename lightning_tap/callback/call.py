@@ -1,24 +1,24 @@
 """Recording one call of `fit`, `validate`, `test` or `predict`."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
+from lightning_tap._compat import lightning_api
+from lightning_tap._compat.patching import patch_method
 from lightning_tap.callback import trainers
 from lightning_tap.callback.metrics import Metrics
-from lightning_tap.capture.observe import observe
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.session import Session
+from lightning_tap.cleanup import UndoStack
 from lightning_tap.config.settings import TapSettings
-from lightning_tap.errors import warn
 from lightning_tap.format.index import UNKNOWN, Position
+from lightning_tap.recording import Recording
 from lightning_tap.write.opening import ResumeInfo
-from lightning_tap.write.writer import Writer
+from lightning_tap.write.stats import Stats
 
 
 class TrainerCall:
-    """Tells a session of a trainer's steps."""
+    """Tells a session of a trainer's steps. Making it acquires nothing: `open` does."""
 
     def __init__(
         self,
@@ -33,23 +33,38 @@ class TrainerCall:
         self._stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
         path = trainers.run_path(trainer, settings, progress)
         ranks = trainers.ranks(trainer)
-        writer = Writer(path, settings, ranks, origin, plan.windows())
-        writer.open()
-        self.session = Session(plan, writer, progress, self._stages)
-        self._metrics = Metrics(trainer, settings.name, writer)
+        self.recording = Recording(path, settings, plan, ranks, progress, origin, self._stages)
+        self.session = self.recording.session
+        self._metrics = Metrics(trainer, settings.name, self.recording.writer)
         self._automatic = trainer.lightning_module.automatic_optimization
-        self.session.watch_training(trainers.optimization(trainer), own_loop=not self._automatic)
         self._fetching = trainers.fetching_stages(trainer, self._stages)
         self._started: set[str] = set()
         self._batch: list[Any] = []
         self._batches_done = 0
         self._total_updates = 0
+        self._undo = UndoStack()
+        self._has_opened = False
+
+    @property
+    def is_sanity_check(self) -> bool:
+        """Whether the trainer is running its sanity check, of which nothing is recorded."""
+        return bool(self._trainer.sanity_checking)
+
+    @property
+    def stats(self) -> Stats:
+        """What recording has cost so far."""
+        return self.recording.writer.stats if self._has_opened else Stats()
+
+    def open(self) -> None:
+        """Open the run, and hook the model and the trainer. After an error, `close` undoes it."""
+        trainer = self._trainer
+        self.recording.open(trainers.optimization(trainer), own_loop=not self._automatic)
         # Around the step itself: other callbacks may still change weights or batch after this
         # one's on_train_batch_start, and the loss that callbacks get is already divided.
-        self._undo = ExitStack()
         for stage in self._stages:
             method = trainers.STEP_METHODS[stage]
-            self._undo.callback(observe(trainer.strategy, method, self._around_step))
+            patch_method(self._undo, trainer.strategy, method, self._around_step)
+        self._has_opened = True
 
     def begin_step(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         """Begin a step, unless it belongs to the sanity check."""
@@ -63,14 +78,13 @@ class TrainerCall:
                 self._total_updates = trainers.total_updates(trainer)
         session.end_step()  # a module can skip the rest of an epoch, and on_train_batch_end with it
         if stage == "train":
-            self._batches_done = trainers.batches_done(trainer)
+            self._batches_done = lightning_api.batches_done(trainer)
             if self._automatic:
-                session.count("train")
-                session.move_count("train", trainer.global_step)
+                session.set_count("train", trainer.global_step)
         position = Position(trainer.current_epoch, batch_idx, dataloader_idx, trainer.global_step)
         if stage in self._fetching:  # what the callbacks get is then the step's before
             position = position._replace(batch_idx=UNKNOWN, dataloader_idx=UNKNOWN)
-            batch, batch_idx = None, trainers.steps_in_pass(trainer)
+            batch, batch_idx = None, lightning_api.steps_in_pass(trainer)
         session.begin_step(stage, position, batch_idx)
         self._batch = [batch]
 
@@ -89,49 +103,39 @@ class TrainerCall:
         if self._automatic:
             self.session.before_update(optimizer, trainers.optimization(self._trainer).scaler, {})
 
-    def save(self, name: str, value: Any) -> None:
-        """Record a value of the user's, in the step that is under way or else in the last."""
-        if self._trainer.sanity_checking:
-            return
-        if not self.session.stage:
-            return warn(f"save({name!r}) is not recorded: it came before the first step")
-        self.session.save(name, value)
-
-    def trigger(self, reason: str) -> None:
-        """Pass a trigger on, unless it belongs to the sanity check."""
-        if not self._trainer.sanity_checking:
-            self.session.trigger(reason)
-
     def end_step(self) -> None:
         """End the step."""
         self._batch = []
         if self.session.in_step:
             self.session.end_step()
             if self.session.stage == "train":
-                self.session.expect_updates(self._total_updates)
+                self.recording.expect_updates(self._total_updates)
                 self._metrics.log()
 
     def end_pass(self, stage: str) -> None:
         """Count a pass over the data."""
         if not self._trainer.sanity_checking:
-            self.session.move_count(stage)
+            self.session.set_count(stage, self.session.count(stage) + 1)
 
     def checkpoint(self) -> Progress:
         """Commit all that a resume from here would not run again."""
+        if not self._has_opened:
+            return self.session.checkpoint()
         self._end_step_if_done()
-        self.session.writer.flush()
-        return self.session.progress if self.session.in_step else self.session.settled_progress()
+        return self.recording.checkpoint()
 
     def close(self, failed: bool) -> None:
-        """Unhook the trainer and the model, and commit."""
-        with self._undo:
+        """Unhook the trainer and the model, and commit. It is safe to repeat."""
+        try:
+            self._undo.close()
             self._end_step_if_done()
-            self.session.close(failed, self._stages)
+        finally:
+            self.recording.close(failed)
         if not failed:  # so that the run is whole when the call returns, on whichever rank
             self._trainer.strategy.barrier()
 
     def _end_step_if_done(self) -> None:
         # A callback before this one may save or raise after the batch, in its on_train_batch_end.
-        done = trainers.batches_done(self._trainer) > self._batches_done
+        done = lightning_api.batches_done(self._trainer) > self._batches_done
         if done and self.session.stage == "train":
             self.session.end_step()

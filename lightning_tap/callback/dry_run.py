@@ -1,4 +1,4 @@
-"""`tap.plan`: a rehearsal with a module's own steps, under a Trainer that keeps nothing."""
+"""`tap.plan`: a dry run with a module's own steps, under a Trainer that keeps nothing."""
 
 import copy
 import logging
@@ -16,10 +16,17 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_tap.callback import trainers
-from lightning_tap.capture.dry.preview import Preview, preview
-from lightning_tap.capture.dry.rehearsal import STEPS, Rehearsal, on_a_copy, run_forward, stages_of
+from lightning_tap.capture.dry_run.preview import Preview, preview
+from lightning_tap.capture.dry_run.session import (
+    STEPS,
+    DryRunSession,
+    on_a_copy,
+    run_forward,
+    stages_of,
+)
 from lightning_tap.config.settings import Rule, TapSettings
 from lightning_tap.errors import ConfigError, TapError, TapWarning
+from lightning_tap.write.flight.recorder import memory_for
 
 _LOOPS = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 _PRECISIONS = {torch.float64: "64-true", torch.bfloat16: "bf16-true", torch.float16: "16-true"}
@@ -34,19 +41,21 @@ class DryRun:
     """One call of `tap.plan`."""
 
     def __init__(self, settings: TapSettings, tap: object) -> None:
-        self.rehearsal: Rehearsal | None = None
+        self.session: DryRunSession | None = None
         self._settings, self._tap = settings, tap
         self._rules: Sequence[Rule] = settings.rules
 
     def preview(self, model: nn.Module, batch: Any, steps: int) -> Preview:
-        """Rehearse in the first way that works: the module's steps, or else its `forward`."""
+        """Do the dry run in the first way that works: the module's steps, or else its `forward`."""
         if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
             raise ConfigError(f"steps={steps!r}: write how many batches you will train on")
-        ways = [self._with_trainer] * bool(package_of(model)) + [self._with_forward]
+        ways = (
+            [self._with_trainer, self._with_forward] if package_of(model) else [self._with_forward]
+        )
         failures: list[str] = []
         for way in [self._with_no_batch] if batch is None else ways:
             try:
-                notes = self._rehearse(way, model, batch)
+                notes = self._try(way, model, batch)
             except TapError:
                 raise
             except Exception as error:
@@ -54,31 +63,34 @@ class DryRun:
                 failures.append(f"the model's {name} raised {type(error).__name__}: {error}")
                 cause = error
                 continue
-            assert self.rehearsal
+            assert self.session
             if batch is None:
                 notes = ["give a batch to see shapes and sizes"]
             elif way == self._with_forward and self._rules:
                 notes.append("only forward ran, with AdamW and the sum of its outputs as the loss")
-            return preview(self.rehearsal, steps, self._settings.host_memory, failures + notes)
+            memory = self._settings.host_memory
+            return preview(self.session, steps, memory, memory_for, failures + notes)
         raise ConfigError(
             f"{'; and '.join(failures)}. Give a batch as your DataLoader makes it"
         ) from cause
 
-    def _rehearse(self, way: Callable[[Any, Any], None], model: nn.Module, batch: Any) -> list[str]:
-        self.rehearsal = None
+    def _try(self, way: Callable[[Any, Any], None], model: nn.Module, batch: Any) -> list[str]:
+        self.session = None
         with on_a_copy(model, batch, self._tap) as copies, _hushed() as caught:
             failed = True
             try:
                 way(*copies)
                 failed = not self._rules
             finally:
-                if self.rehearsal:
-                    self.rehearsal.close(failed)
+                if self.session:
+                    self.session.close(failed)
         return [str(each.message) for each in caught if issubclass(each.category, TapWarning)]
 
-    def _start(self, model: Any) -> Rehearsal:
-        self.rehearsal = self.rehearsal or Rehearsal(model, self._rules)
-        return self.rehearsal
+    def _start(self, model: Any) -> DryRunSession:
+        if not self.session:
+            self.session = DryRunSession(model, self._rules)
+            self.session.attach()
+        return self.session
 
     def _with_no_batch(self, model: Any, batch: None) -> None:
         if package_of(model):

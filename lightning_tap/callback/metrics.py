@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from lightning_tap._compat import lightning_api
 from lightning_tap.write.writer import Writer
 
 
@@ -19,12 +20,7 @@ class Metrics:
     def log(self) -> None:
         """Log this rank's figures, if the training batch that has ended is one to log."""
         trainer = self._trainer
-        if not (trainer.loggers and trainer._logger_connector.should_update_logs):
-            return
-        if (
-            trainer.fit_loop._should_accumulate()
-            and trainer.lightning_module.automatic_optimization
-        ):
+        if not trainer.loggers or (step := lightning_api.logging_step(trainer)) is None:
             return
         stats, now = self._writer.stats, time.monotonic()
         rate = (stats.bytes_recorded - self._bytes) / max(1e-9, now - self._time)
@@ -33,6 +29,8 @@ class Metrics:
             f"{self._name}/MB_per_second": rate / 1e6,
             f"{self._name}/backlog_MB": stats.backlog_bytes / 1e6,
             f"{self._name}/wait_seconds": stats.wait_seconds,
+            f"{self._name}/storage_wait_seconds": stats.storage_wait_seconds,
+            f"{self._name}/device_wait_seconds": stats.device_wait_seconds,
         }
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+            logger.log_metrics(metrics, step=step)

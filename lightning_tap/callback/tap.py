@@ -11,13 +11,13 @@ from lightning_tap.callback import trainers
 from lightning_tap.callback.call import TrainerCall
 from lightning_tap.callback.dry_run import DryRun
 from lightning_tap.capture import compiled
-from lightning_tap.capture.dry.preview import Preview
+from lightning_tap.capture.dry_run.preview import Preview
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.config.settings import tap_settings
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import warn
-from lightning_tap.tensors import nesting
+from lightning_tap.recording import resume_info
 from lightning_tap.write.opening import new_run_id
 from lightning_tap.write.stats import Stats
 
@@ -119,6 +119,7 @@ class ActivationTap(_Callback):
         self._loaded: Progress | None = None
         self._stats = Stats()
         self._handle: torch.Tensor | None = None
+        self._warned: set[str] = set()
 
     @classmethod
     def from_yaml(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -133,7 +134,7 @@ class ActivationTap(_Callback):
     @property
     def stats(self) -> Stats:
         """Bytes recorded and written, seconds waited, and peak memory, of the latest call."""
-        return self._call.session.writer.stats if self._call else self._stats
+        return self._call.stats if self._call else self._stats
 
     def plan(self, model: torch.nn.Module, batch: Any = None, *, steps: int = 1000) -> Preview:
         """Print and return what would be recorded, from a dry run on a copy of the model.
@@ -157,31 +158,42 @@ class ActivationTap(_Callback):
     def save(self, name: str, value: Any) -> None:
         """Record a tensor, or any other value, in the stream `<stage>/custom/<name>`."""
         if torch.compiler.is_compiling():
-            return compiled.trace_save(self._handle, nesting.tensors(value, name))
-        if self._dry_run and self._dry_run.rehearsal:
-            self._dry_run.rehearsal.save(name, value)
+            return compiled.trace_save(self._handle, name, value, False)
+        if self._dry_run and self._dry_run.session:
+            self._dry_run.session.save(name, value, False)
+        elif self._call and self._call.session.stage:
+            self._call.session.save(name, value)
         elif self._call:
-            self._call.save(name, value)
+            if not self._call.is_sanity_check:
+                self._warn_once(f"save({name!r}) is not recorded: it came before the first step")
         elif self._begun:
-            warn(f"save({name!r}) is not recorded: no rule has this loop among its stages")
+            self._warn_once(
+                f"save({name!r}) is not recorded: no rule has this loop among its stages"
+            )
+        return None
 
     def trigger(self, reason: str = "manual") -> None:
         """Have the flight recorder write the steps around the one under way, or else the last."""
         if self._dry_run:
             return
-        if self._call:
-            self._call.trigger(reason)
-        else:
-            warn("trigger() writes nothing: this tap is not recording now")
+        if not self._call:
+            self._warn_once("trigger() writes nothing: this tap is not recording now")
+        elif not self._call.is_sanity_check:
+            self._call.session.trigger(reason)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
     def flush(self) -> None:
         """Return once all finished steps are committed, so that readers see them."""
         if self._call:
-            self._call.session.writer.flush()
+            self._call.recording.writer.flush()
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(name=self._settings.name)
+        return f"{type(self).__qualname__}{ {'name': self._settings.name}!r}"
 
     def state_dict(self) -> dict[str, Any]:
         progress = self._call.checkpoint() if self._call else self._loaded or self._progress
@@ -198,28 +210,34 @@ class ActivationTap(_Callback):
         """Start at the first loop: only then are the model and the checkpoint in place."""
         if self._begun:
             return
-        self._begun = True
+        self._begun, self._warned = True, set()
         stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
         rules = self._settings.rules
         plan = Plan(pl_module, rules, stages[:1], trainer.global_rank, trainer.world_size)
-        if rules and not any(set(target.stages) & set(stages) for target in plan.targets):
+        if rules and not any(set(rule.stages) & set(stages) for rule in plan.rules):
             return
-        trainers.check_strategy(trainer, plan)
+        plan.refuse_hidden_kinds(pl_module, trainer.strategy)
         progress, resuming = trainers.starting_point(trainer, self._progress, self._loaded)
-        origin = progress.origin(resuming, self._new_id)
+        origin = resume_info(progress, resuming, self._new_id)
+        # If opening raises, the trainer calls on_exception, which undoes what was done by then.
         self._call = TrainerCall(trainer, plan, self._settings, progress, origin)
         self._progress = progress
-        self._handle = compiled.register(self.save)
+        self._call.open()
+        self._handle = self._call.session.save_handle
 
     def _finish(self, failed: bool = False) -> None:
-        call, self._call, self._begun, self._loaded = self._call, None, False, None
-        if call:
-            compiled.unregister(self.save)
-            self._handle = None
+        # The call is kept until it has closed, so that on_exception can finish closing it.
+        if call := self._call:
             try:
                 call.close(failed)
             finally:
-                self._stats = call.session.writer.stats
+                self._stats = call.stats
+                if failed:
+                    self._forget_call()
+        self._forget_call()
+
+    def _forget_call(self) -> None:
+        self._call, self._handle, self._begun, self._loaded = None, None, False, None
 
     def _begin_step(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         if self._call:

@@ -9,10 +9,10 @@ from typing import Any
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_tap.capture.hidden import refuse_hidden_kinds
+from lightning_tap._compat.lightning_api import batches_done
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.states import Optimization
+from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import warn
 from lightning_tap.format.attempts import read_root
@@ -55,11 +55,6 @@ def loss_of(outputs: Any) -> Any:
     return loss if hasattr(loss, "ndim") or isinstance(loss, float) else None
 
 
-def batches_done(trainer: Any) -> int:
-    """Count the training batches that a resume would not run again."""
-    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
-
-
 def total_updates(trainer: Any) -> int:
     """Estimate the updates of the whole fit; 0 if it has no set end."""
     total = trainer.estimated_stepping_batches
@@ -70,12 +65,6 @@ def fetching_stages(trainer: Any, stages: Sequence[str]) -> list[str]:
     """List the stages whose step takes `dataloader_iter`, and so fetches its own batches."""
     steps = {stage: getattr(trainer.lightning_module, STEP_METHODS[stage]) for stage in stages}
     return [s for s in stages if is_param_in_hook_signature(steps[s], "dataloader_iter", True)]
-
-
-def steps_in_pass(trainer: Any) -> int:
-    """Count the steps that the running loop has finished in this pass over the data."""
-    loop = trainer.fit_loop.epoch_loop if trainer.training else trainer._active_loop
-    return int(loop.batch_progress.current.completed)
 
 
 def starting_point(trainer: Any, own: Progress, loaded: Progress | None) -> tuple[Progress, bool]:
@@ -141,15 +130,9 @@ def run_path(trainer: Any, settings: TapSettings, progress: Progress) -> str:
     return str(trainer.strategy.broadcast(path))
 
 
-def check_strategy(trainer: Any, plan: Plan) -> None:
-    """Refuse the kinds whose right value the strategy keeps to itself."""
-    classes = [cls.__name__ for cls in type(trainer.strategy).__mro__]
-    refuse_hidden_kinds(plan, trainer.lightning_module, classes)
-
-
 def warn_of_shuffling(trainer: Any, plan: Plan, stage: str) -> None:
     """Warn if a rule wants the same first batches each time, from a loader that shuffles."""
-    if not any(stage in t.stages and t.rule.first_batches for t in plan.targets):
+    if not any(stage in rule.stages and rule.settings.first_batches for rule in plan.rules):
         return
     given = (
         trainer.train_dataloader if stage == "train" else getattr(trainer, f"{stage}_dataloaders")

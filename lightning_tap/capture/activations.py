@@ -1,152 +1,238 @@
-"""Recording what layers take and give in one step, and the gradients of both."""
+"""Recording what layers take and give in one step, what the user saves, and their gradients."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from lightning_tap.capture.calls import (
-    Calls,
-    after_backward,
-    in_backward,
-    in_reentrant_checkpoint,
-    next_node,
-)
-from lightning_tap.capture.gradients import Hooks, can_have_gradient, watch_gradient
+from lightning_tap._compat import torch_api
+from lightning_tap._compat.autograd import in_reentrant_checkpoint
+from lightning_tap._compat.patching import never_compiled
+from lightning_tap._compat.torch_api import backward_pass_id
+from lightning_tap.capture.calls import CallCounter, Site, next_node_number
+from lightning_tap.capture.coverage import Coverage
+from lightning_tap.capture.gradients import GradientWatcher, can_have_gradient
 from lightning_tap.capture.graphs import is_older_than
-from lightning_tap.capture.observe import never_compiled
-from lightning_tap.capture.outlet import Channel, Outlet
-from lightning_tap.capture.plan import Due, Target
+from lightning_tap.capture.plan import NO_RULES, ActiveRules, ResolvedRule
+from lightning_tap.capture.router import Route, StreamRouter
 from lightning_tap.capture.scaling import LossScale
+from lightning_tap.tensors.values import UnstorableError
 
-_GRADIENT_OF = {"input": "input_grad", "output": "output_grad"}
+SAVED = "custom"
+"""The side of a value given to `save`, whose calls are numbered as a layer's are."""
+SAVED_WITH_GRADIENT = "custom_grad"
+
 _UNKNOWN_CALL = (
     "it is unknown which of the layer's calls in this step a gradient belongs to. If checkpoints "
-    "are nested, pass use_reentrant=False"
+    "are nested, pass use_reentrant=False; else call the layer from one thread"
 )
 
-_Picks = list[tuple[int, Channel]]
-"""The place of each wanted tensor among the leaves, and where it goes."""
+_Picks = list[tuple[int, Route]]
+"""The index of each wanted tensor among the leaves, and where it goes."""
+_PickTable = dict[tuple[str, str, tuple[str, ...]], tuple[_Picks, _Picks]]
+"""By layer, side and paths: the tensors to record, and those whose gradients to record."""
 
 
 class Activations:
-    """Told of each call of a hooked layer. Nothing that it holds outlives the step."""
+    """Is told of each call of a hooked layer. No tensor or hook that it holds outlives the step."""
 
-    def __init__(self, outlet: Outlet, scale: LossScale) -> None:
-        self.due: Mapping[str, Mapping[str, Sequence[Target]]] = {}
-        """The targets of this step by layer and kind; empty between steps."""
-        self._outlet = outlet
-        self._scale = scale
+    def __init__(
+        self, router: StreamRouter, coverage: Coverage, scale: LossScale, has_custom_rule: bool
+    ) -> None:
+        self.layers: Mapping[str, Mapping[str, Sequence[ResolvedRule]]] = {}
+        """The rules of this step by layer and kind; empty between steps."""
+        self.paths: dict[tuple[str, str], tuple[str, ...]] = {}
+        """By (kind, layer), the paths of the tensors that there were to pick from."""
+        self.gradients = GradientWatcher()
+        self._router, self._coverage, self._scale = router, coverage, scale
+        self._has_custom_rule = has_custom_rule
+        self._active = NO_RULES
         self._first_node = 0
         """An older node is of an earlier step, whose gradients must not pass for this one's."""
-        self._calls: dict[str, Calls] = {}
-        self._watched: set[tuple[Channel, int]] = set()
-        self._repeats: dict[tuple[Channel, int], int] = {}
-        self._hooks: Hooks = []
-        self._picks: dict[tuple[object, ...], tuple[_Picks, _Picks]] = {}
-        self._known: dict[tuple[str, int], dict[tuple[object, ...], tuple[_Picks, _Picks]]] = {}
+        self._calls: dict[str, CallCounter] = {}
+        self._saves: dict[str, CallCounter] = {}
+        self._saved_in_forward: set[str] = set()
+        self._watched: set[tuple[Route, int]] = set()
+        self._repeats: dict[tuple[Route, int], int] = {}
+        self._picks: _PickTable = {}
+        self._pick_tables: dict[tuple[str, int], _PickTable] = {}
 
-    def begin_step(self, due: Due) -> None:
+    def begin_step(self, active: ActiveRules) -> None:
         """Start to record."""
-        self.due = due.by_layer
-        self._picks = self._known.setdefault((self._outlet.stage, id(due)), {})  # the plan keeps it
-        self._first_node = next_node()
+        self._calls, self._saves, self._saved_in_forward = {}, {}, set()
+        self._watched, self._repeats = set(), {}
+        self._picks = self._pick_tables.setdefault((self._router.stage, id(active)), {})
+        self._first_node = next_node_number()
+        self._active, self.layers = active, active.by_layer
 
     def end_step(self) -> None:
-        """Stop. Hooks on leaves, such as parameters, would otherwise pile up."""
-        self.due = {}
-        for hooks, key in self._hooks:
-            hooks.pop(key, None)
-        self._calls, self._watched, self._repeats, self._hooks = {}, set(), {}, []
+        """Stop. What is saved from now until the next step still belongs to this one."""
+        self.layers, self._calls = {}, {}
+        self.gradients.clear()
 
-    def see(
+    def on_forward(
         self,
         layer: str,
         side: str,
         paths: tuple[str, ...],
         tensors: Sequence[Tensor],
-        site: int | None = None,
-    ) -> None:
-        """Take the tensors with which a due layer is entered ("input") or left ("output")."""
-        again = in_backward()
-        if again and (not in_reentrant_checkpoint() or is_older_than(self._first_node)):
-            return
-        calls = self._calls.get(layer) or self._calls.setdefault(layer, Calls())
-        call = calls.enter(again) if side == "input" else calls.leave(again)
-        if site is not None:
-            calls.note_site(site, call)
+        site: Site | None = None,
+    ) -> int | None:
+        """Take the "input" or "output" of a layer that is due, and return the call's number."""
         values, gradients = self._picks.get((layer, side, paths)) or self._pick(layer, side, paths)
-        for place, channel in () if again else values:
-            assert call is not None
-            channel.emit(tensors[place], call)
-        for place, channel in gradients:
-            self._watch(channel, tensors[place], call, site, again)
+        if is_recompute := backward_pass_id() != -1:
+            if not self._makes_this_steps_graph():
+                return None
+            values = []
+        calls = self._calls.get(layer) or self._calls.setdefault(layer, CallCounter())
+        if site is None:
+            call = calls.number(side, is_recompute)
+        else:
+            call = calls.number_in_graph(site, side, is_recompute)
+        for index, route in values:
+            route.record(tensors[index], call or 0)
+        for index, route in gradients:
+            self._watch(route, tensors[index], call, is_recompute, site is not None)
+        return call
 
-    def see_compiled_gradient(
+    def on_save(self, path: str, side: str, value: Any, site: Site | None = None) -> None:
+        """Take one leaf of a value of the user's. A backward hook may save, too."""
+        values, gradients = self._picks.get((path, side, ())) or self._pick_saved(path, side)
+        in_backward = backward_pass_id() != -1
+        if (
+            is_recompute := in_backward
+            and torch.is_grad_enabled()
+            and path in self._saved_in_forward
+        ):
+            if not (gradients and self._makes_this_steps_graph()):
+                return
+            values = []
+        elif not in_backward:
+            self._saved_in_forward.add(path)
+        calls = self._saves.get(path) or self._saves.setdefault(path, CallCounter())
+        if site is None:
+            call = calls.number("", is_recompute)
+        else:
+            call = calls.number_in_graph(site, "", is_recompute)
+        for _, route in values:
+            route.record(value, call or 0)
+        if isinstance(value, Tensor):
+            for _, route in gradients:
+                self._watch(route, value, call, is_recompute, site is not None)
+
+    def on_compiled_forward(
         self,
         layer: str,
         side: str,
         paths: tuple[str, ...],
-        place: int,
-        site: int,
-        value: Tensor | str,
+        tensors: Sequence[Tensor],
+        site: Site,
+        is_open_end: bool,
+    ) -> None:
+        """Take tensors from a compiled graph. `is_open_end` is for both ends of a traced input."""
+        if side in (SAVED, SAVED_WITH_GRADIENT):
+            if self._router.stage:
+                self.on_save(paths[0], side, tensors[0], site)
+        elif layer in self.layers:
+            call = self.on_forward(layer, side, paths, tensors, site)
+            if is_open_end and layer in self._calls:
+                self._calls[layer].leave_open(call)
+
+    def on_compiled_gradient(
+        self,
+        layer: str,
+        side: str,
+        paths: tuple[str, ...],
+        index: int,
+        site: Site,
+        gradient: Tensor | UnstorableError,
     ) -> None:
         """Take a gradient from a compiled graph's backward, or the reason that there is none."""
-        if layer not in self._calls:
+        if side == SAVED_WITH_GRADIENT:
+            calls, key = self._saves.get(paths[0]), (paths[0], side, ())
+        else:
+            calls, key = self._calls.get(layer), (layer, side, paths)  # type: ignore[assignment]
+        if not calls or key not in self._picks or is_older_than(self._first_node):
             return
-        call = None if is_older_than(self._first_node) else self._calls[layer].at_site(site)
-        for wanted, channel in self._pick(layer, side, paths)[1]:
+        call = calls.at_site(site)
+        for wanted, route in self._picks[key][1]:
             # The graph sees only its own share of the gradient of a tensor that came from outside.
-            if wanted != place or call is None or (channel, call) in self._watched:
+            if wanted != index or (route, call) in self._watched:
                 continue
-            if isinstance(value, str):
-                channel.refuse(value)
+            if call is None:
+                route.on_error(UnstorableError(_UNKNOWN_CALL))
+            elif isinstance(gradient, UnstorableError):
+                route.on_error(gradient)
             else:
-                self._deliver((channel, call), value)
+                self._on_gradient((route, call), gradient)
+
+    def _makes_this_steps_graph(self) -> bool:
+        """In backward, say whether a call of this step is run again to get the graph it lacked."""
+        return (
+            torch_api.has("current_node")
+            and in_reentrant_checkpoint()
+            and not is_older_than(self._first_node)
+        )
 
     def _pick(self, layer: str, side: str, paths: tuple[str, ...]) -> tuple[_Picks, _Picks]:
-        """Say which of a layer's tensors are wanted, and of which the gradients are."""
-        if (key := (layer, side, paths)) not in self._picks:
-            values, gradients = (self._choose(layer, k, paths) for k in (side, _GRADIENT_OF[side]))
-            self._picks[key] = values, gradients
-        return self._picks[key]
+        picks = self._pick_kind(layer, side, paths), self._pick_kind(layer, f"{side}_grad", paths)
+        self._picks[layer, side, paths] = picks
+        return picks
 
-    def _choose(self, layer: str, kind: str, paths: tuple[str, ...]) -> _Picks:
-        if not (targets := self.due[layer].get(kind)):
+    def _pick_kind(self, layer: str, kind: str, paths: tuple[str, ...]) -> _Picks:
+        if not (rules := self.layers[layer].get(kind)):
             return []
-        picks: dict[str, tuple[int, Channel]] = {}
-        for target in targets:
-            for place, ending in target.picks(kind, paths):
-                name = layer + ending + target.ending
-                picks.setdefault(name, (place, self._outlet.channel(kind, name, target)))
-        self._outlet.paths[kind, layer] = paths
+        picks: dict[str, tuple[int, Route]] = {}
+        for rule in rules:
+            for index, suffix in rule.picks(kind, paths):
+                name = layer + suffix + rule.suffix
+                picks.setdefault(name, (index, self._router.route(kind, name, rule)))
+        self.paths[kind, layer] = paths
         found = f"its tensors are {[p or '0' for p in paths]}" if paths else "it has no tensor"
-        for name in (layer, *(f"{layer}@{p}" for t in targets for p in t.paths(kind))):
-            self._outlet.excuse(kind, name, found)
-        for name in (*picks, layer) if picks and kind not in _GRADIENT_OF else ():
-            self._outlet.excuse(kind, name, "no backward pass reached the tensor in its step")
+        for name in (layer, *(f"{layer}@{path}" for rule in rules for path in rule.paths(kind))):
+            self._coverage.note_skip_reason(self._router.name(kind, name), found)
+        if picks and kind.endswith("_grad"):
+            for name in (*picks, layer):
+                reason = "no backward pass reached the tensor in its step"
+                self._coverage.note_skip_reason(self._router.name(kind, name), reason)
         return list(picks.values())
 
+    def _pick_saved(self, path: str, side: str) -> tuple[_Picks, _Picks]:
+        """With no rule for `custom`, every value is recorded as it is."""
+        rules: list[ResolvedRule | None] = [group[0] for group in self._active.variants(SAVED)]
+        if not self._has_custom_rule:
+            rules = [None]
+
+        def routes(kind: str) -> _Picks:
+            return [(0, self._router.route(kind, path + (r.suffix if r else ""), r)) for r in rules]
+
+        picks = routes(SAVED), routes(side) if side == SAVED_WITH_GRADIENT else []
+        self._picks[path, side, ()] = picks
+        return picks
+
     def _watch(
-        self, channel: Channel, tensor: Tensor, call: int | None, site: int | None, again: bool
+        self, route: Route, tensor: Tensor, call: int | None, is_recompute: bool, in_graph: bool
     ) -> None:
-        if not can_have_gradient(tensor):
-            if site is None:
-                reason = "the tensor did not require a gradient"
-                self._outlet.excuse(channel.kind, channel.name, reason)
-            return
         if call is None:
-            return channel.refuse(_UNKNOWN_CALL)
-        # A checkpoint's second run of a call matters only where the first had no graph.
-        if (key := (channel, call)) in self._watched:
+            if can_have_gradient(tensor):
+                route.on_error(UnstorableError(_UNKNOWN_CALL))
             return
-        self._watched.add(key)
-        if again:  # a second backward pass runs the call once more
-            after_backward(partial(self._watched.discard, key))
-        watch_gradient(tensor, partial(self._deliver, key), channel.refuse, self._hooks)
+        # A checkpoint's second run of a call matters only where the first had no graph.
+        key = (route, call)
+        if is_recompute and key in self._watched:
+            return
+        if self.gradients.watch(tensor, partial(self._on_gradient, key), route.on_error):
+            self._watched.add(key)
+            if is_recompute:  # a second backward pass runs the call once more
+                torch_api.after_backward(partial(self._watched.discard, key))
+        elif not in_graph:
+            self._coverage.note_skip_reason(route.name, "the tensor did not require a gradient")
 
     @never_compiled
-    def _deliver(self, key: tuple[Channel, int], gradient: Tensor | None) -> None:
+    def _on_gradient(self, key: tuple[Route, int], gradient: Tensor | None) -> None:
         if gradient is not None:
             repeat = self._repeats[key] = self._repeats.get(key, -1) + 1
-            key[0].emit(gradient, key[1], repeat, self._scale.of_backward(gradient))
+            scale = self._scale.of_backward(gradient) if self._scale.running else None
+            key[0].record(gradient, key[1], repeat, scale)

@@ -2,25 +2,26 @@
 
 `Tensor.register_hook` is right for all tensors but one kind: a view that is later changed in
 place, such as the output of `Linear` before `ReLU(inplace=True)`. Autograd then sends its gradient
-past the view, straight to the base. So a view is hooked twice, and backward decides: the view's
-own hook serves if nothing was written through it, and else the base's gradient does, provided
-that the graph shows no other consumer of the base.
+past the view, straight to the base. So when backward starts, the base of each view that has changed
+is hooked too, and the graph decides: the view's own hook serves if nothing was written through it,
+and else the base's gradient does, provided that the base has no other consumer.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from lightning_tap.capture.graphs import Edge, running_graph
-from lightning_tap.capture.observe import never_compiled
+from lightning_tap._compat import torch_api
+from lightning_tap._compat.autograd import TensorHook, hook_tensor
+from lightning_tap._compat.patching import never_compiled
+from lightning_tap._compat.torch_api import version, view_base
+from lightning_tap.capture.graphs import Edge, Graph, running_graph
+from lightning_tap.tensors.values import UnstorableError
 
-Deliver = Callable[[Tensor | None], None]
-Hooks = list[tuple[dict[int, Any], int]]
-"""Hooks on tensors: each is removed by taking its key out of its dictionary."""
+OnGradient = Callable[[Tensor | None], None]
+OnError = Callable[[Exception], None]
 
 _EMPTY: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 _OUT_OF_REACH = (
@@ -34,97 +35,119 @@ def can_have_gradient(tensor: Tensor) -> bool:
     if not tensor.requires_grad:
         return False
     # A view made without grad claims to require it, as its base does, but is in no graph.
-    base = tensor._base
+    base = view_base(tensor)
     return base is None or not base.requires_grad or tensor.grad_fn is not None
 
 
-def watch_gradient(
-    tensor: Tensor, deliver: Deliver, refuse: Callable[[str], None], hooks: Hooks
-) -> None:
-    """Have each backward pass call `deliver` with the tensor's gradient, or else `refuse`."""
-    # Reading grad_fn first also renews a stale view's node; hooking that one can crash.
-    base, node = tensor._base, tensor.grad_fn
-    if base is None or node is None or (base_node := base.grad_fn) is None or tensor.is_nested:
-        return hooks.append(_hook(tensor, node, deliver))
-    view = _View(tensor, base, (node.metadata, base_node.metadata), deliver, refuse)
-    hooks += _hook(tensor, node, view.on_own), _hook(base, base_node, view.on_base)
-    return None
+class GradientWatcher:
+    """Hooks tensors for one step. `on_backward` must be told when each backward pass starts."""
 
+    def __init__(self) -> None:
+        self._hooks: list[TensorHook] = []
+        self._views: list[_View] = []
 
-def _hook(tensor: Any, node: Any, hook: Deliver) -> tuple[dict[int, Any], int]:
-    """Do as `register_hook` does, which takes several times as long to make its handle."""
-    if node is None or type(tensor) is not Tensor or tensor._backward_hooks is not None:
-        handle = tensor.register_hook(hook)
-        return handle.hooks_dict_ref(), handle.id
-    hooks: OrderedDict[int, Any] = OrderedDict()
-    hooks[-1] = hook
-    setattr(tensor, "_backward_hooks", hooks)  # noqa: B010 (its annotation says read-only)
-    node._register_hook_dict(tensor)
-    return hooks, -1
+    def watch(self, tensor: Tensor, on_gradient: OnGradient, on_error: OnError) -> bool:
+        """Have each backward pass give the tensor's gradient. False if none can reach it."""
+        # Reading grad_fn first also renews a stale view's node; hooking that one can crash.
+        node, base = tensor.grad_fn, view_base(tensor)
+        if node is None:
+            if not can_have_gradient(tensor):
+                return False
+        elif base is not None and (base_node := base.grad_fn) is not None and not tensor.is_nested:
+            view = _View(tensor, node, base, base_node, on_gradient, on_error)
+            self._views.append(view)
+            on_gradient = view.on_own_gradient
+        self._hooks.append(hook_tensor(tensor, node, on_gradient))
+        return True
+
+    def on_backward(self, graph: Graph) -> None:
+        """Hook the bases of the views that have changed, if this pass reaches them."""
+        for view in [view for view in self._views if version(view.alias) != view.version]:
+            if node := graph.node(view.edges()[1]):
+                self._views.remove(view)
+                self._hook_base(view, node)
+
+    def hook_base_now(self, tensor: Tensor) -> None:
+        """Hook the base of the tensor that was just given, for a graph that outlives this."""
+        while self._views:
+            self._hook_base(self._views.pop(), view_base(tensor).grad_fn)
+
+    def clear(self) -> None:
+        """Remove the hooks. Those on leaves, such as parameters, would otherwise pile up."""
+        for hooks, key in self._hooks:
+            hooks.pop(key, None)
+        self._hooks, self._views = [], []
+
+    def _hook_base(self, view: "_View", node: Any) -> None:
+        handle = node.register_prehook(view.on_base_gradients)
+        self._hooks.append((handle.hooks_dict_ref(), handle.id))
 
 
 class _View:
     """Knows a view by numbers alone, so that it keeps neither memory nor a graph alive."""
 
-    __slots__ = ("_counter", "_deliver", "_geometry", "_places", "_refuse", "_version")
+    __slots__ = ("_facts", "_on_error", "_on_gradient", "alias", "version")
 
     def __init__(
         self,
         view: Tensor,
+        node: Any,
         base: Tensor,
-        metadata: tuple[object, object],
-        deliver: Deliver,
-        refuse: Callable[[str], None],
+        base_node: Any,
+        on_gradient: OnGradient,
+        on_error: OnError,
     ) -> None:
-        self._deliver, self._refuse = deliver, refuse
-        self._version = view._version
-        self._counter = _version_counter(view)
-        self._places = metadata, view.output_nr, base.output_nr
-        self._geometry = (
+        self._on_gradient, self._on_error = on_gradient, on_error
+        self.version = version(view)
+        self.alias = alias = view.detach()
+        """Shares the view's version counter, and none of its memory."""
+        dtype = view.dtype
+        if type(alias) is Tensor and not torch_api.is_functorch_wrapped(alias):
+            key = (dtype, view.device)
+            alias.data = _EMPTY[key] if key in _EMPTY else _empty_like(alias)
+        self._facts = (
+            (node.metadata, view.output_nr, base_node.metadata, base.output_nr),
             (view.shape, view.stride(), view.storage_offset() - base.storage_offset()),
-            (base.shape, base.stride()) if view.dtype is base.dtype else None,
+            (base.shape, base.stride()) if dtype is base.dtype else None,
         )
 
-    def _edges(self) -> tuple[Edge, Edge]:
-        (own, base), own_output, base_output = self._places
+    def edges(self) -> tuple[Edge, Edge]:
+        """Return the view and its base as they were in the graph."""
+        own, own_output, base, base_output = self._facts[0]
         return Edge(id(own), own_output), Edge(id(base), base_output)
 
     @never_compiled
-    def on_own(self, gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        if changes := self._counter._version - self._version:
-            own, base = self._edges()
-            graph = running_graph(own)
-            if not graph or graph.is_bypassed(base, changes):
-                return
-        self._deliver(gradient)
+    def on_own_gradient(self, gradient: Tensor | None) -> None:
+        if changes := version(self.alias) - self.version:
+            own, base = self.edges()
+            if not (graph := running_graph(own)):
+                return self._on_error(UnstorableError(_OUT_OF_REACH))
+            if graph.is_bypassed(base, changes):
+                return None
+        return self._on_gradient(gradient)
 
     @never_compiled
-    def on_base(self, gradient: Tensor | None) -> None:
-        changes = self._counter._version - self._version
+    def on_base_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        own, base = self.edges()
+        gradient, changes = gradients[base.output], version(self.alias) - self.version
         if gradient is None or not changes:
-            return
-        own, base = self._edges()
+            return None
         graph = running_graph(base)
         if graph and not graph.is_bypassed(base, changes):
-            return
-        (shape, strides, offset), of_base = self._geometry
+            return None
+        _, (shape, strides, offset), of_base = self._facts
         if not (graph and of_base and graph.feeds_only(base, own)):
-            return self._refuse(_OUT_OF_REACH)
+            return self._on_error(UnstorableError(_OUT_OF_REACH))
         gradient = gradient.detach()
         if gradient.stride() != of_base[1]:
-            gradient = gradient.new_empty_strided(*of_base).copy_(gradient)
-        self._deliver(gradient.as_strided(shape, strides, gradient.storage_offset() + offset))
+            try:
+                gradient = gradient.new_empty_strided(*of_base).copy_(gradient)
+            except RuntimeError as error:
+                return self._on_error(error)
+        offset += gradient.storage_offset()
+        return self._on_gradient(gradient.as_strided(shape, strides, offset))
 
 
-def _version_counter(tensor: Tensor) -> Tensor:
-    """Return a tensor that shares the version counter of another, and none of its memory."""
-    alias = tensor.detach()
-    if type(alias) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(alias):
-        key = (alias.dtype, alias.device)
-        if key not in _EMPTY:
-            with torch.inference_mode(False), _disable_current_modes():
-                _EMPTY[key] = alias.new_empty(0)
-        alias.data = _EMPTY[key]
-    return alias
+def _empty_like(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False), torch_api.disable_dispatch_modes():
+        return _EMPTY.setdefault((tensor.dtype, tensor.device), tensor.new_empty(0))

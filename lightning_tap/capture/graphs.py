@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_tap.capture.calls import current_node
-from lightning_tap.capture.observe import Undo, observe
-
-_WRITE_THROUGH_VIEW = "torch::autograd::CopySlices"
-_REMADE_VIEW = "AsStridedBackward0"
+from lightning_tap._compat.autograd import REMADE_VIEW, WRITE_THROUGH_VIEW, current_node_number
+from lightning_tap._compat.patching import patch_backward
+from lightning_tap.cleanup import UndoStack
 
 
 class Edge(NamedTuple):
@@ -29,17 +27,18 @@ class _Use(NamedTuple):
 
     node: int
     name: str
-    place: int
+    slot: int
 
 
 class Graph:
     """The graph under the roots of one backward pass. It is walked only if someone asks."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
-        self.started_in = current_node()
+        self.started_in = current_node_number()
         """For a checkpoint's pass, the number of its node in the pass around it."""
         self._roots = roots
         self._source: dict[int, Edge] = {}
+        self._nodes: dict[int, Any] = {}
 
     @cached_property
     def _uses(self) -> dict[Edge, list[_Use]]:
@@ -50,16 +49,15 @@ class Graph:
             if node is not None:
                 uses[Edge(id(node.metadata), root.output_nr)].append(_Use(0, "backward", 1))
                 to_visit.append(node)
-        visited = set()
         while to_visit:
             node = to_visit.pop()
-            if (number := id(node.metadata)) in visited:
+            if (number := id(node.metadata)) in self._nodes:
                 continue
-            visited.add(number)
-            for place, (source, output) in enumerate(node.next_functions):
+            self._nodes[number] = node
+            for slot, (source, output) in enumerate(node.next_functions):
                 if source is not None:
                     edge = Edge(id(source.metadata), output)
-                    uses[edge].append(_Use(number, node.name(), place))
+                    uses[edge].append(_Use(number, node.name(), slot))
                     self._source.setdefault(number, edge)
                     to_visit.append(source)
         return dict(uses)
@@ -67,16 +65,20 @@ class Graph:
     def __contains__(self, edge: Edge) -> bool:
         return edge in self._uses
 
+    def node(self, edge: Edge) -> Any:
+        """Return the node that made a tensor, or None if this pass does not reach the tensor."""
+        return self._nodes[edge.node] if edge in self else None
+
     def is_bypassed(self, base: Edge, changes: int) -> bool:
         """Say whether a view's gradient may reach its base by a way that came with a change."""
         uses = self._uses.get(base, [])
-        if any(use.name == _WRITE_THROUGH_VIEW and use.place == 0 for use in uses):
+        if any(use.name == WRITE_THROUGH_VIEW and use.slot == 0 for use in uses):
             return True
         # The base itself was changed. That matters only if a view was used again afterwards.
         for _ in range(changes):
-            changed = [Edge(use.node, 0) for use in uses if use.place == 0]
+            changed = [Edge(use.node, 0) for use in uses if use.slot == 0]
             uses = [use for edge in changed for use in self._uses.get(edge, ())]
-            if any(use.name in (_REMADE_VIEW, _WRITE_THROUGH_VIEW) for use in uses):
+            if any(use.name in (REMADE_VIEW, WRITE_THROUGH_VIEW) for use in uses):
                 return True
         return False
 
@@ -88,29 +90,35 @@ class Graph:
             view = self._source[view.node]
         on_the_way = {edge.node for edge in chain}
         others = [
-            (edge, use.name, use.place)
+            (edge, use.name, use.slot)
             for edge in (base, *chain[1:])
             for use in uses[edge]
             if use.node not in on_the_way
         ]
-        return others == [(base, _WRITE_THROUGH_VIEW, 0)]
+        return others == [(base, WRITE_THROUGH_VIEW, 0)]
 
 
 _running: list[Graph] = []
+_listeners: set[Callable[[Graph], None]] = set()
 
 
-def watch_backward() -> Undo:
+def watch_backward(undo: UndoStack, on_start: Callable[[Graph], None]) -> None:
     """Note where each backward pass starts, which autograd doesn't tell a hook."""
-    return observe(torch.autograd, "_engine_run_backward", _run_backward)
+    undo.push(lambda: _listeners.discard(on_start))
+    _listeners.add(on_start)
+    patch_backward(undo, _run_backward)
 
 
 def _run_backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
     graph = Graph(roots)
-    _running.append(graph)
     try:
+        _running.append(graph)
+        for on_start in list(_listeners):
+            on_start(graph)
         return run(roots, *args, **kwargs)
     finally:
-        _running.remove(graph)
+        if graph in _running:
+            _running.remove(graph)
 
 
 def running_graph(edge: Edge) -> Graph | None:
@@ -123,4 +131,4 @@ def is_older_than(node: int) -> bool:
 
     The outermost pass is asked, since the nodes of the others are numbered by autograd's threads.
     """
-    return 0 <= (_running[1].started_in if len(_running) > 1 else current_node()) < node
+    return 0 <= (_running[1].started_in if len(_running) > 1 else current_node_number()) < node

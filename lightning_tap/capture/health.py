@@ -1,4 +1,4 @@
-"""What the flight recorder looks at, boiled down on the device to one number each."""
+"""What the flight recorder looks at, reduced on the device to one number each."""
 
 import math
 from collections import defaultdict
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_tap._compat import torch_api
 
 
 def loss_number(loss: Any) -> Tensor | None:
@@ -27,7 +29,7 @@ def gradient_numbers(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
         if device.type == "cpu":  # there a sum is several times as fast as the largest magnitude
             numbers = [g.sum(dtype=torch.promote_types(g.dtype, torch.float32)) for g in gradients]
         else:
-            numbers = list(torch._foreach_norm(gradients, math.inf))
+            numbers = list(torch_api.foreach_norm(gradients, math.inf))
         yield torch.stack(numbers).mul_(0).sum()
 
 
@@ -35,5 +37,9 @@ def _plain(tensor: Any) -> Tensor:
     """Return this rank's values as a dense, real tensor."""
     tensor = tensor.detach()
     tensor = tensor.to_local() if hasattr(tensor, "placements") else tensor
-    tensor = tensor if tensor.layout is torch.strided else tensor.to_sparse_coo()._values()
+    tensor = (
+        tensor
+        if tensor.layout is torch.strided
+        else torch_api.sparse_values(tensor.to_sparse_coo())
+    )
     return tensor.abs() if tensor.is_complex() else tensor

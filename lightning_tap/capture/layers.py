@@ -3,9 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import methodcaller
+from typing import Any
 
 from torch import nn
 
+from lightning_tap._compat import modules
 from lightning_tap.errors import ConfigError, nearest
 from lightning_tap.format.names import WRAPPERS, glob_regex, without_wrappers
 
@@ -22,14 +26,19 @@ class Layers:
         self._parallel: list[str] = []
         self.root = self._unwrap(model, None)
         self.by_name = dict(self._walk(self.root, "", ()))
+        self._modules: list[nn.Module] = []
+        self._tables: list[Any] = []
+        self._contents: object = None
+        self._parameters: list[tuple[str, nn.Parameter]] = []
 
     def _unwrap(self, module: nn.Module, name: str | None) -> nn.Module:
         while True:
             if isinstance(module, _PARALLEL) or type(module).__name__ == "DeepSpeedEngine":
-                self._parallel += [f"{name}."] if name else []
+                if name:
+                    self._parallel.append(f"{name}.")
                 module = module.get_submodule("module")
-            elif inner := [module._modules[key] for key in WRAPPERS if key in module._modules]:
-                module = inner[0]  # type: ignore[assignment]
+            elif keys := [key for key in WRAPPERS if key in modules.children(module)]:
+                module = modules.children(module)[keys[0]]
             else:
                 return module
 
@@ -38,7 +47,7 @@ class Layers:
     ) -> Iterator[tuple[str, nn.Module]]:
         yield name, module
         above = (*above, module)
-        for key, child in module._modules.items():
+        for key, child in modules.children(module).items():
             if child is not None and not any(child is parent for parent in above):
                 path = f"{name}.{key}" if name else key
                 yield from self._walk(self._unwrap(child, path), path, above)
@@ -53,9 +62,23 @@ class Layers:
         return key
 
     def parameters(self) -> list[tuple[str, nn.Parameter]]:
-        """List the parameters as they are now. A tied one comes under each of its names."""
-        named = self.root.named_parameters(remove_duplicate=False)
-        return [(self.plain_key(name), parameter) for name, parameter in named]
+        """List the parameters as the optimizer sees them now, a tied one under each of its names.
+
+        The same list is returned until a module or a parameter is added, renamed or replaced.
+        """
+        with modules.shards_in_place(self.root):
+            if self._contents != self._table_contents():
+                self._modules = list(self.root.modules())  # kept, so that their ids stay theirs
+                self._tables = modules.tables(self._modules)
+                named = self.root.named_parameters(remove_duplicate=False)
+                self._parameters = [(self.plain_key(name), parameter) for name, parameter in named]
+                self._contents = self._table_contents()
+        return self._parameters
+
+    def _table_contents(self) -> object:
+        keys = chain.from_iterable(map(methodcaller("keys"), self._tables))
+        values = chain.from_iterable(map(methodcaller("values"), self._tables))
+        return list(keys), list(map(id, values))
 
     def match(self, pattern: str, key: str) -> list[str]:
         """Name the layers that a pattern matches; raise if there are none."""
@@ -106,7 +129,7 @@ class Selection:
         first_names: dict[int, str] = {}
         for name in self.names:
             module = layers.by_name[name]
-            if "torch.jit._script.ScriptModule" in _types(module):  # newer versions may lack it
+            if modules.is_torchscript(module):
                 raise ConfigError(
                     f"the layer {name or ROOT!r} is TorchScript, which takes no hooks: exclude it, "
                     "and record a layer around it"

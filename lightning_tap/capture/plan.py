@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
+import torch
 from torch import nn
 
+from lightning_tap._compat.modules import DEEPSPEED_MARKS, FSDP1_MARKS, ZERO3_MARK
 from lightning_tap.capture import schedule
 from lightning_tap.capture.layers import ROOT, Layers, Selection
 from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, Rule, Window
@@ -19,11 +21,11 @@ _STRUCTURED = ("state_dict", "optimizer", "batch")
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class ResolvedRule:
     """A rule with the layers that it selects and the stages in which it holds."""
 
     number: int
-    rule: Rule
+    settings: Rule
     selection: Selection
     hooked: tuple[str, ...]
     """The layers whose activations it records, by the name that their streams have."""
@@ -32,25 +34,41 @@ class Target:
     writes_replicas: bool
     """Whether this is the one rank that stores what all ranks have alike."""
 
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        """The layers that it records from, for a person to read."""
+        return tuple(name or ROOT for name in self.hooked or self.selection.names)
+
     @cached_property
-    def ending(self) -> str:
+    def suffix(self) -> str:
         """What a reduction adds to the name of each stream."""
-        return f"@{self.rule.reduce.name}" if self.rule.reduce else ""
+        return f"@{self.settings.reduce.name}" if self.settings.reduce else ""
 
     def picks(self, kind: str, paths: Sequence[str]) -> Iterator[tuple[int, str]]:
-        """Yield the place of each leaf that the rule wants, and the end of its stream's name."""
+        """Yield the index of each leaf that the rule wants, and the suffix of its stream's name."""
         wanted = self.tensors(kind)
-        for place, path in enumerate(paths):
+        for index, path in enumerate(paths):
             path = path or "0"
             if wanted == _FIRST:
-                yield place, ""
+                yield index, ""
                 return
             if wanted == _ALL or any(_within(path, prefix) for prefix in wanted):
-                yield place, f"@{path}"
+                yield index, f"@{path}"
+
+    def describe(self) -> str:
+        """Put in words when the rule records, and what happens to its tensors."""
+        settings, words = self.settings, [schedule.describe(self.settings)]
+        if settings.reduce:
+            words.append(f"reduced by {settings.reduce.text}")
+        if settings.dtype:
+            words.append(f"as {settings.dtype}")
+        if window := settings.window:
+            words.append(f"from {window.before} steps before a trigger to {window.after} after it")
+        return ", ".join(words)
 
     def tensors(self, kind: str) -> tuple[str, ...]:
         """Return the rule's `tensors`, with the default filled in."""
-        given = self.rule.tensors or (_ALL if kind == "batch" else _FIRST)
+        given = self.settings.tensors or (_ALL if kind == "batch" else _FIRST)
         keyword = (given[0].lower(),)
         return keyword if len(given) == 1 and keyword in (_FIRST, _ALL) else given
 
@@ -60,33 +78,33 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Due:
-    """The targets that are due in a step."""
+class ActiveRules:
+    """The rules that are due in a step."""
 
-    targets: tuple[Target, ...]
-    by_kind: Mapping[str, Sequence[Target]]
-    by_layer: Mapping[str, Mapping[str, Sequence[Target]]]
+    rules: tuple[ResolvedRule, ...]
+    by_kind: Mapping[str, Sequence[ResolvedRule]]
+    by_layer: Mapping[str, Mapping[str, Sequence[ResolvedRule]]]
 
-    def variants(self, kind: str) -> list[list[Target]]:
-        """Group a kind's targets by their reduction: each group has streams of its own."""
-        groups: dict[str, list[Target]] = defaultdict(list)
-        for target in self.by_kind.get(kind, ()):
-            groups[target.ending].append(target)
+    def variants(self, kind: str) -> list[list[ResolvedRule]]:
+        """Group a kind's rules by their reduction: each group has streams of its own."""
+        groups: dict[str, list[ResolvedRule]] = defaultdict(list)
+        for rule in self.by_kind.get(kind, ()):
+            groups[rule.suffix].append(rule)
         return list(groups.values())
 
-    def structures(self, kind: str) -> list[list[Target]]:
+    def structures(self, kind: str) -> list[list[ResolvedRule]]:
         """As `variants`, but what goes straight to disk comes by itself first.
 
         Its structure must not refer to the records of a window, which may never be written.
         """
         groups = []
-        for targets in self.variants(kind):
-            direct = [target for target in targets if not target.rule.window]
-            groups += [direct, targets] if 0 < len(direct) < len(targets) else [targets]
+        for rules in self.variants(kind):
+            direct = [rule for rule in rules if not rule.settings.window]
+            groups += [direct, rules] if 0 < len(direct) < len(rules) else [rules]
         return groups
 
 
-NOTHING = Due((), {}, {})
+NO_RULES = ActiveRules((), {}, {})
 
 
 class Plan:
@@ -95,7 +113,7 @@ class Plan:
     def __init__(
         self,
         model: nn.Module,
-        rules: Sequence[Rule],
+        settings: Sequence[Rule],
         default_stages: tuple[str, ...],
         rank: int,
         world_size: int,
@@ -103,30 +121,31 @@ class Plan:
         if not isinstance(model, nn.Module):
             raise ConfigError(f"the model is a {type(model).__name__}: give a torch.nn.Module")
         self.layers = Layers(model)
-        self.targets = [
-            self._target(number, rule, default_stages, rank, world_size)
-            for number, rule in enumerate(rules, 1)
+        self.rules = [
+            self._resolve(number, each, default_stages, rank, world_size)
+            for number, each in enumerate(settings, 1)
         ]
-        for one, other in combinations(self.targets, 2):
+        for one, other in combinations(self.rules, 2):
             self._check_agreement(one, other)
-        self._due: dict[tuple[Target, ...], Due] = {}
+        self.kinds = {kind for rule in self.rules for kind in rule.settings.record}
+        self._active: dict[tuple[ResolvedRule, ...], ActiveRules] = {}
 
-    def due(self, stage: str, count: int, batch_idx: int) -> Due:
+    def active(self, stage: str, count: int, batch_idx: int) -> ActiveRules:
         """Return what a step records."""
-        targets = tuple(
-            target
-            for target in self.targets
-            if target.on_this_rank
-            and stage in target.stages
-            and schedule.is_due(target.rule, count, batch_idx)
+        rules = tuple(
+            rule
+            for rule in self.rules
+            if rule.on_this_rank
+            and stage in rule.stages
+            and schedule.is_due(rule.settings, count, batch_idx)
         )
-        if targets not in self._due:
-            self._due[targets] = group(targets)
-        return self._due[targets]
+        if rules not in self._active:
+            self._active[rules] = index_rules(rules)
+        return self._active[rules]
 
     def windows(self) -> list[Window]:
         """List the flight recorder's windows on this rank."""
-        given = (target.rule.window for target in self.targets if target.on_this_rank)
+        given = (rule.settings.window for rule in self.rules if rule.on_this_rank)
         return list(dict.fromkeys(filter(None, given)))
 
     def module(self, name: str) -> nn.Module:
@@ -141,27 +160,58 @@ class Plan:
         keys = [name for name, _ in self.layers.parameters()]
         buffers = [self.layers.plain_key(name) for name, _ in self.layers.root.named_buffers()]
         count = 0
-        for target in self.targets:
+        for rule in self.rules:
             in_stage = 0
-            for kind in target.rule.record:
+            for kind in rule.settings.record:
                 if kind in ACTIVATION_KINDS:
-                    paths = 3 if target.tensors(kind) == _ALL else len(target.tensors(kind))
-                    in_stage += len(target.hooked) * paths
+                    paths = 3 if rule.tensors(kind) == _ALL else len(rule.tensors(kind))
+                    in_stage += len(rule.hooked) * paths
                 elif kind in PARAMETER_KINDS:
-                    covered = map(target.selection.covers, keys + buffers * (kind == "state_dict"))
+                    names = keys + buffers if kind == "state_dict" else keys
+                    covered = map(rule.selection.covers, names)
                     in_stage += 1 + sum(covered) * (2 if kind == "optimizer" else 1)
                 else:
                     in_stage += 4
-            own = set(target.stages).intersection(stages if target.rule.stages else begun)
-            count += in_stage * len(own) * target.on_this_rank
+            own = set(rule.stages).intersection(stages if rule.settings.stages else begun)
+            if rule.on_this_rank:
+                count += in_stage * len(own)
         return count
 
-    def _target(
-        self, number: int, rule: Rule, default_stages: tuple[str, ...], rank: int, world_size: int
-    ) -> Target:
-        selection = Selection.of(self.layers, rule.layers, rule.exclude)
+    def refuse_hidden_kinds(self, model: nn.Module, strategy: object = None) -> None:
+        """Refuse the kinds whose right value FSDP1 and DeepSpeed keep to themselves.
+
+        They are told by the classes of the strategy and the model, or by marks on its parameters.
+        """
+        classes = {cls.__name__ for cls in (*type(strategy).__mro__, *type(model).__mro__)}
+        parameters = list(model.parameters())
+        marks = {mark for parameter in parameters for mark in vars(parameter)}
+        is_fsdp1 = "FSDPStrategy" in classes or marks & FSDP1_MARKS
+        reasons: dict[str, str] = {}
+        if classes & {"DeepSpeedStrategy", "DeepSpeedEngine"} or marks & DEEPSPEED_MARKS:
+            flattened = "its optimizer keeps them flattened"
+            reasons |= dict.fromkeys(("param_grad", "optimizer"), flattened)
+            if any(parameter.dtype is torch.float16 for parameter in parameters):
+                reasons |= dict.fromkeys(("input_grad", "output_grad"), "it hides its loss scale")
+        if is_fsdp1 or ZERO3_MARK in marks:
+            reasons |= dict.fromkeys(PARAMETER_KINDS, "it flattens parameters into shards")
+        for kind in (kind for rule in self.rules for kind in rule.settings.record):
+            if kind in reasons:
+                raise ConfigError(
+                    f"{kind!r} can't be recorded under {'FSDP1' if is_fsdp1 else 'DeepSpeed'}, "
+                    f"since {reasons[kind]}: take it out of record, or train with FSDP2"
+                )
+
+    def _resolve(
+        self,
+        number: int,
+        settings: Rule,
+        default_stages: tuple[str, ...],
+        rank: int,
+        world_size: int,
+    ) -> ResolvedRule:
+        selection = Selection.of(self.layers, settings.layers, settings.exclude)
         hooked: list[str] = []
-        if set(rule.record) & set(ACTIVATION_KINDS):
+        if set(settings.record) & set(ACTIVATION_KINDS):
             hooked = selection.callable_layers(self.layers)
         if ROOT in hooked:
             raise ConfigError(
@@ -169,37 +219,44 @@ class Plan:
             )
         for name in hooked:
             StreamName("train", "output", name or ROOT).path  # noqa: B018 (raises if too long)
-        ranks = [r for r in rule.ranks or range(world_size) if r < world_size]
+        ranks = [r for r in settings.ranks or range(world_size) if r < world_size]
         if not ranks:
             raise ConfigError(
-                f"ranks={list(rule.ranks or ())} names none of this job's {world_size}: "
+                f"ranks={list(settings.ranks or ())} names none of this job's {world_size}: "
                 f"write ranks from 0 to {world_size - 1}"
             )
         names = tuple(name or ROOT for name in hooked)
-        stages = rule.stages or default_stages
-        return Target(number, rule, selection, names, stages, rank in ranks, rank == min(ranks))
+        stages = settings.stages or default_stages
+        return ResolvedRule(
+            number, settings, selection, names, stages, rank in ranks, rank == min(ranks)
+        )
 
-    def _check_agreement(self, one: Target, other: Target) -> None:
-        ours, theirs = one.rule.window, other.rule.window
+    def _check_agreement(self, one: ResolvedRule, other: ResolvedRule) -> None:
+        ours, theirs = one.settings.window, other.settings.window
         both = f"rules {one.number} and {other.number}"
         if ours and theirs and (ours.spike, ours.max_dumps) != (theirs.spike, theirs.max_dumps):
             raise ConfigError(f"{both} share the triggers: give them the same spike and max_dumps")
         stages = [stage for stage in one.stages if stage in other.stages]
-        kinds = [kind for kind in one.rule.record if kind in other.rule.record]
-        for kind in kinds if stages and one.ending == other.ending else ():
-            keys = ["reduce", "dtype"] + ["window"] * bool(ours and theirs)
-            keys += ["row_axes", "batch_axis"] * (kind not in (*PARAMETER_KINDS, "loss", "rng"))
-            for key in (key for key in keys if getattr(one.rule, key) != getattr(other.rule, key)):
+        if not stages or one.suffix != other.suffix:
+            return
+        for kind in [kind for kind in one.settings.record if kind in other.settings.record]:
+            keys = ["reduce", "dtype", "window"] if ours and theirs else ["reduce", "dtype"]
+            if kind not in (*PARAMETER_KINDS, "loss", "rng"):
+                keys += ["row_axes", "batch_axis"]
+            for key in keys:
+                values = getattr(one.settings, key), getattr(other.settings, key)
+                if values[0] == values[1]:
+                    continue
                 # A state and a batch are rebuilt from all their streams, so they share a window.
                 is_whole = key == "window" and kind in _STRUCTURED
                 if name := "*" if is_whole else self._shared_name(one, other, kind):
                     raise ConfigError(
-                        f"{both} both record {stages[0]}/{kind}/{name}{one.ending}, with "
-                        f"{key}={getattr(one.rule, key)!r} and {key}={getattr(other.rule, key)!r}: "
+                        f"{both} both record {stages[0]}/{kind}/{name}{one.suffix}, with "
+                        f"{key}={values[0]!r} and {key}={values[1]!r}: "
                         "give them the same value, or exclude the layer from one"
                     )
 
-    def _shared_name(self, one: Target, other: Target, kind: str) -> str | None:
+    def _shared_name(self, one: ResolvedRule, other: ResolvedRule, kind: str) -> str | None:
         if kind in PARAMETER_KINDS:
             keys = (name for name, _ in self.layers.parameters())
             return next(
@@ -219,19 +276,20 @@ class Plan:
         return next((name for name in one.hooked if name in other.hooked), None)
 
 
-def group(targets: Sequence[Target]) -> Due:
-    """Index targets by kind, and by layer and kind.
+def index_rules(rules: Sequence[ResolvedRule]) -> ActiveRules:
+    """Index rules by kind, and by layer and kind.
 
     Of several that name a stream the first records it, so those with a window come last.
     """
-    by_kind: dict[str, list[Target]] = defaultdict(list)
-    by_layer: dict[str, dict[str, list[Target]]] = defaultdict(dict)
-    for target in sorted(targets, key=lambda target: bool(target.rule.window)):
-        for kind in dict.fromkeys(target.rule.record):
-            by_kind[kind].append(target)
-            for name in target.hooked if kind in ACTIVATION_KINDS else ():
-                by_layer[name].setdefault(kind, []).append(target)
-    return Due(tuple(targets), dict(by_kind), dict(by_layer))
+    by_kind: dict[str, list[ResolvedRule]] = defaultdict(list)
+    by_layer: dict[str, dict[str, list[ResolvedRule]]] = defaultdict(dict)
+    for rule in sorted(rules, key=lambda rule: bool(rule.settings.window)):
+        for kind in dict.fromkeys(rule.settings.record):
+            by_kind[kind].append(rule)
+            if kind in ACTIVATION_KINDS:
+                for name in rule.hooked:
+                    by_layer[name].setdefault(kind, []).append(rule)
+    return ActiveRules(tuple(rules), dict(by_kind), dict(by_layer))
 
 
 def _within(path: str, prefix: str) -> bool:

@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_tap.format.attempts import SUPERSEDED_STAGES
-from lightning_tap.write.opening import ResumeInfo
-
 
 @dataclass
 class Progress:
@@ -29,8 +26,3 @@ class Progress:
         """Undo `as_dict`."""
         steps, counts = dict(state["steps"]), dict(state["counts"])
         return cls(state["run_id"], state["path"], state["attempt"], steps, counts)
-
-    def origin(self, resuming: bool, new_id: str) -> ResumeInfo:
-        """Say which run is ours and, for a resumed fit, from which steps it starts over."""
-        steps = {stage: self.steps.get(stage, 0) for stage in SUPERSEDED_STAGES}
-        return ResumeInfo(self.run_id, self.attempt, steps if resuming else None, new_id)

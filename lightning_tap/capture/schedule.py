@@ -36,10 +36,13 @@ def describe(rule: Rule) -> str:
     if rule.at == "log":
         words = ["at 0, 1, 2, 4, 8, …"]
     elif rule.at is not None:
-        words = ["at " + ", ".join(map(str, rule.at[:5])) + ", …" * (len(rule.at) > 5)]
+        words = ["at " + ", ".join(map(str, rule.at[:5])) + (", …" if len(rule.at) > 5 else "")]
     else:
         words = [f"every {rule.every}" if rule.every > 1 else "always"]
-        words += [f"from {rule.start}"] * (rule.start > 0)
-        words += [f"before {rule.stop}"] * (rule.stop is not None)
-    words += [f"first {rule.first_batches} batches"] * (rule.first_batches is not None)
+        if rule.start:
+            words.append(f"from {rule.start}")
+        if rule.stop is not None:
+            words.append(f"before {rule.stop}")
+    if rule.first_batches is not None:
+        words.append(f"first {rule.first_batches} batches")
     return ", ".join(words)

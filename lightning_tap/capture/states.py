@@ -1,225 +1,376 @@
-"""Recording weights, their gradients and optimizer state."""
+"""Recording weights, their gradients and optimizer state.
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+Which values go to which streams, and how they nest, is the same in almost every step. So it is
+worked out once, as a `_Layout`, and used for as long as the state's signature stays the same.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_tap.capture.fsdp import shards_in_place
+from lightning_tap._compat import grad_scaler
+from lightning_tap._compat.modules import remove_hook, shards_in_place
+from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.hooks import Hook
 from lightning_tap.capture.layers import Layers
-from lightning_tap.capture.outlet import Outlet
-from lightning_tap.capture.plan import Target
-from lightning_tap.capture.scaling import beside, left_in_gradients
-from lightning_tap.capture.updates import Unclipped, parameters_of
+from lightning_tap.capture.plan import ResolvedRule
+from lightning_tap.capture.router import Route, StreamRouter, is_device_failure
+from lightning_tap.capture.scaling import to_device_of
+from lightning_tap.capture.updates import Optimization, Unclipped, parameters_of
+from lightning_tap.cleanup import UndoStack
 from lightning_tap.errors import warn
 from lightning_tap.format.tagged import Reference
-from lightning_tap.tensors import shards
+from lightning_tap.tensors import shards, values
+
+Rules = Sequence[ResolvedRule]
+_Entries = dict[int, tuple[str, ResolvedRule]]
+"""By index among a state's values: the stream's name and the rule of each selected one."""
+_Nest = Callable[[Mapping[int, Reference]], object]
+"""Builds a state's structure from the references to the values that have a record."""
 
 
-@dataclass(frozen=True)
-class Optimization:
-    """What trains the model."""
-
-    optimizers: Sequence[Optimizer] = ()
-    schedulers: Sequence[Any] = ()
-    scaler: GradScaler | None = None
+@dataclass
+class _Layout:
+    signature: object
+    nest: _Nest
+    references: dict[int, Reference] = field(default_factory=dict)
+    indices: list[int] = field(default_factory=list)
+    """Of the values that this rank records now, in the order of `routes`."""
+    routes: list[Route] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    lazy: dict[int, tuple[str, ResolvedRule]] = field(default_factory=dict)
+    structure: object = None
+    """As it is stored when every value has its record."""
 
 
 class States:
     """Records the kinds that belong to parameters. Each also gets a structure, to rebuild it."""
 
-    def __init__(self, layers: Layers, outlet: Outlet) -> None:
-        self._layers = layers
-        self._outlet = outlet
-        self._repeats: dict[str, int] = {}
-        self._torn: set[Target] = set()
-        self._lazy = ExitStack()
+    def __init__(self, layers: Layers, router: StreamRouter, coverage: Coverage) -> None:
+        self._layers, self._router, self._coverage = layers, router, coverage
+        self._layouts: dict[tuple[object, ...], _Layout] = {}
+        self._selections: dict[tuple[object, ...], tuple[object, Any]] = {}
+        self._recorded: dict[str, dict[str, bool]] = defaultdict(dict)
+        """By kind and name, whether each value that was tried in this step could be recorded."""
+        self._repeats: Counter[str] = Counter()
+        self._warned_of_shards: set[ResolvedRule] = set()
+        self._at_step_end = UndoStack()
 
     def begin_step(self) -> None:
         """Forget the last step."""
-        self._repeats = {}
+        self._recorded.clear()
+        self._repeats.clear()
 
     def end_step(self) -> None:
         """Remove the hooks of lazy layers, and record the structure that waited for them."""
-        self._lazy.close()
+        self._at_step_end.close()
 
-    def record_state_dict(self, targets: Sequence[Target]) -> None:
+    def selected(self, rules: Rules) -> dict[Tensor, tuple[str, ResolvedRule]]:
+        """Return the parameters that the rules select, each under its first name."""
+        parameters, key = self._layers.parameters(), tuple(rules)
+        if self._selections.get(key, (None,))[0] is not parameters:
+            found: dict[Tensor, tuple[str, ResolvedRule]] = {}
+            for name, parameter in parameters:
+                if parameter not in found and (rule := _covering(rules, name)):
+                    found[parameter] = name, rule
+            self._selections[key] = parameters, found
+        return self._selections[key][1]  # type: ignore[no-any-return, unused-ignore]
+
+    def record_state_dict(self, rules: Rules) -> None:
         """Record parameters and buffers. A lazy layer's follow once it has made them."""
-        structure: dict[str, Reference] = {}
-        stored: dict[object, Reference] = {}
-
-        def record(key: str, target: Target, value: Any) -> None:
-            identity = _identity(value) or key
-            if identity not in stored and self._emit("state_dict", key, target, value):
-                stored[identity] = Reference(self._outlet.reference("state_dict", key))
-            if identity in stored:
-                structure[key] = stored[identity]
-
-        def record_lazy(module: nn.Module, *_: object) -> None:
-            for key, target in waiting.pop(module, ()):
-                record(key, target, getattr(module, key.rpartition(".")[2]))
-
-        waiting: dict[nn.Module, list[tuple[str, Target]]] = {}
         with shards_in_place(self._layers.root):
             state_dict = self._layers.root.state_dict(keep_vars=True)
-        for raw_key, value in state_dict.items():
-            key = self._layers.plain_key(raw_key)
-            if not (target := _covering(targets, key)):
-                continue
-            if nn.parameter.is_lazy(value):
-                owner = self._layers.by_name[key.rpartition(".")[0]]
-                waiting.setdefault(owner, []).append((key, target))
-            else:
-                record(key, target, value)
-        if not waiting:  # at once: under ddp_spawn, a step that raises is never ended
-            return self._emit_structure("state_dict", targets, structure)
-        self._lazy.callback(self._emit_structure, "state_dict", targets, structure)
-        for module in waiting:
-            self._lazy.enter_context(module.register_forward_pre_hook(Hook(record_lazy)))
+        keys, items = list(state_dict), list(state_dict.values())
+        first_index: dict[int, int] = {}
+        ties = list(map(first_index.setdefault, map(id, items), itertools.count()))
+        describe = partial(self._describe_state_dict, rules, keys, items)
+        layout = self._layout("state_dict", rules, (keys, ties), items, describe)
+        missing = self._record("state_dict", layout, items)
+        if layout.lazy:
+            self._wait_for_lazy_layers(rules, layout, missing)
+        else:  # at once: under ddp_spawn, a step that raises is never ended
+            self._record_structure("state_dict", rules, layout, missing)
 
-    def selected(self, targets: Sequence[Target]) -> dict[Tensor, tuple[str, Target]]:
-        """Return the parameters that the targets select, each under its first name."""
-        found: dict[Tensor, tuple[str, Target]] = {}
-        for name, parameter in self._parameters() if targets else ():
-            if parameter not in found and (target := _covering(targets, name)):
-                found[parameter] = name, target
-        return found
+    def _describe_state_dict(
+        self, rules: Rules, keys: list[str], items: list[Any]
+    ) -> tuple[_Entries, _Nest]:
+        entries: _Entries = {}
+        index_of: dict[str, int] = {}
+        first_index: dict[object, int] = {}
+        for index, (key, value) in enumerate(
+            zip(map(self._layers.plain_key, keys), items, strict=True)
+        ):
+            if rule := _covering(rules, key):
+                # Only tensors are tied. Others, and small numbers above all, share ids by chance.
+                identity = id(value) if isinstance(value, Tensor) else key
+                index_of[key] = first_index.setdefault(identity, index)
+                entries.setdefault(index_of[key], (key, rule))
+        return entries, lambda found: {key: found[i] for key, i in index_of.items() if i in found}
+
+    def _wait_for_lazy_layers(self, rules: Rules, layout: _Layout, missing: set[int]) -> None:
+        def record(indices: list[int], module: nn.Module, *_: object) -> None:
+            while indices:
+                index = indices.pop(0)
+                key, rule = layout.lazy[index]
+                value = getattr(module, key.rpartition(".")[2])
+                late = self._make_layout("state_dict", {0: (key, rule)}, [value], dict, None)
+                if not self._record("state_dict", late, [value]):
+                    missing.discard(index)
+
+        missing.update(layout.lazy)
+        by_module: dict[nn.Module, list[int]] = defaultdict(list)
+        for index, (key, _) in layout.lazy.items():
+            by_module[self._layers.by_name[key.rpartition(".")[0]]].append(index)
+        self._at_step_end.push(
+            partial(self._record_structure, "state_dict", rules, layout, missing)
+        )
+        for module, indices in by_module.items():
+            hook = Hook(partial(record, indices))
+            self._at_step_end.push(partial(remove_hook, module, hook))
+            module.register_forward_pre_hook(hook)
 
     def record_gradients(
         self,
-        targets: Sequence[Target],
+        rules: Rules,
         optimizer: Optimizer,
-        scaler: GradScaler | None,
+        scale: Tensor | None,
         unclipped: Mapping[Tensor, Unclipped],
     ) -> None:
-        """Record the gradients that an optimizer is about to use."""
-        own = set(parameters_of(optimizer))
-        scale_now = left_in_gradients(scaler, optimizer)
-        for parameter, (name, target) in self.selected(targets).items():
-            if parameter not in own or parameter.grad is None:
-                continue
-            gradient, scale = unclipped.get(parameter) or (parameter.grad, scale_now)
-            scale = beside(scale, gradient) if scaler and scale is not None else None
-            key = name + target.ending
-            repeat = self._repeats[key] = self._repeats.get(key, -1) + 1
-            self._emit("param_grad", name, target, gradient, repeat, scale)
+        """Record the gradients that an optimizer is about to use. They still carry `scale`."""
+        selected, own = self.selected(rules), set(map(id, parameters_of(optimizer)))
+        parameters = [p for p in selected if id(p) in own and p.grad is not None]
+        items: list[Any] = [parameter.grad for parameter in parameters]
+        scales = [scale] * len(items)
+        if unclipped:
+            for index, parameter in enumerate(parameters):
+                items[index], scales[index] = unclipped.get(parameter) or (items[index], scale)
 
-    def record_optimization(self, targets: Sequence[Target], given: Optimization) -> None:
+        def describe() -> tuple[_Entries, _Nest]:
+            return {index: selected[parameter] for index, parameter in enumerate(parameters)}, dict
+
+        signature = _Identity(selected), list(map(id, parameters))
+        layout = self._layout("param_grad", rules, signature, items, describe, id(optimizer))
+        is_first = self._repeats.keys().isdisjoint(layout.names)
+        if is_first and all(each is None for each in scales):
+            self._router.record_many(layout.routes, [items[index] for index in layout.indices])
+        else:
+            for index, route, name in zip(layout.indices, layout.routes, layout.names, strict=True):
+                gradient, carried = items[index], scales[index]
+                carried = None if carried is None else to_device_of(carried, gradient)
+                route.record(gradient, 0, self._repeats[name], carried)
+        self._repeats.update(layout.names)
+
+    def record_optimization(self, rules: Rules, given: Optimization) -> None:
         """Record optimizer state and, for the whole model, all else that an update depends on."""
-        whole = next((target for target in targets if "" in target.selection.included), None)
-        selected = self.selected(targets)
-        known = {parameter for _, parameter in self._parameters()}
-        taken: set[str] = set()
-        refused: set[str] = set()
-
-        def record(name: str, target: Target, value: Any) -> Reference | None:
-            taken.add(name)
-            if self._emit("optimizer", name, target, value):
-                return Reference(self._outlet.reference("optimizer", name))
-            refused.add(name)
-            return None
-
-        optimizers = []
-        for number, optimizer in enumerate(given.optimizers):
+        whole = next((rule for rule in rules if "" in rule.selection.included), None)
+        items: list[Any] = []
+        forms = []
+        for optimizer in given.optimizers:
             try:
                 state_dict = optimizer.state_dict()
             except Exception as error:  # a sharded optimizer wants a collective first
+                if is_device_failure(error):
+                    raise
                 reason = f"{type(optimizer).__name__}.state_dict() raised: {error}"
-                return self._outlet.refuse("optimizer", "*", reason)
-            parameters = parameters_of(optimizer)
-            state: dict[Any, Any] = {}
-            for place, entries in state_dict["state"].items():
-                parameter = parameters[place] if place in range(len(parameters)) else None
-                if parameter is not None and parameter in selected:
-                    name, target = selected[parameter]
-                elif whole and parameter not in known:  # such as a loss's own weights
-                    name, target = f"@{number}.{place}", whole
-                else:
-                    continue
-                if not isinstance(entries, Mapping):
-                    state[place] = record(name, target, entries)
-                    continue
-                shared = any(f"{name}@{key}" in taken for key in entries)
-                prefix = f"{name}@{number}." if shared else f"{name}@"
-                state[place] = {k: record(f"{prefix}{k}", target, v) for k, v in entries.items()}
-            rest = {
-                key: record(f"@{key}" + f".{number}" * (number > 0), whole, value)
-                for key, value in state_dict.items()
-                if whole and key != "state"
-            }
-            complete = bool(whole) and not refused and len(state) == len(state_dict["state"])
-            optimizers.append({"state_dict": {"state": state, **rest}, "complete": complete})
-
-        structure: dict[str, Any] = {"optimizers": optimizers}
+                return self._coverage.warn_skipped(self._router.name("optimizer", "*"), reason)
+            forms.append(_flatten_optimizer(state_dict, items))
+        extras = {}
         if whole and given.schedulers:
-            states = [scheduler.state_dict() for scheduler in given.schedulers]
-            structure["schedulers"] = record("@schedulers", whole, states)
+            extras["schedulers"] = [scheduler.state_dict() for scheduler in given.schedulers]
         if whole and given.scaler and given.scaler.is_enabled():
-            structure["scaler"] = record("@scaler", whole, _scaler_state(given.scaler))
-        self._emit_structure("optimizer", targets, structure)
+            extras["scaler"] = grad_scaler.state_dict(given.scaler)  # type: ignore[assignment]
+        items += extras.values()
+        selected, parameters = self.selected(rules), list(map(parameters_of, given.optimizers))
+        signature = forms, list(extras), _Identity(selected), [list(map(id, p)) for p in parameters]
+        describe = partial(
+            self._describe_optimization, selected, whole, parameters, forms, [*extras]
+        )
+        layout = self._layout("optimizer", rules, signature, items, describe)
+        missing = self._record("optimizer", layout, items)
+        return self._record_structure("optimizer", rules, layout, missing)
 
-    def _parameters(self) -> list[tuple[str, nn.Parameter]]:
-        with shards_in_place(self._layers.root):
-            return self._layers.parameters()
+    def _describe_optimization(
+        self,
+        selected: Mapping[Tensor, tuple[str, ResolvedRule]],
+        whole: ResolvedRule | None,
+        parameters: list[list[Tensor]],
+        forms: "list[_OptimizerForm]",
+        extras: list[str],
+    ) -> tuple[_Entries, _Nest]:
+        known = {parameter for _, parameter in self._layers.parameters()}
+        entries: _Entries = {}
+        indices, taken = itertools.count(), set[str]()
 
-    def _emit(
+        def add(name: str, rule: ResolvedRule | None) -> int:
+            index = next(indices)
+            if rule:
+                entries[index] = name, rule
+                taken.add(name)
+            return index
+
+        trees = []
+        for number, (own, (state_keys, other_keys)) in enumerate(
+            zip(parameters, forms, strict=True)
+        ):
+            state: dict[Any, Any] = {}
+            for slot, keys in state_keys:
+                parameter = own[slot] if slot in range(len(own)) else None
+                # One that the model doesn't have may be a loss's own weight.
+                stranger = f"@{number}.{slot}", None if parameter in known else whole
+                name, rule = selected.get(parameter, stranger)  # type: ignore[arg-type]
+                if keys is None:
+                    tree: Any = add(name, rule)
+                else:
+                    shared = any(f"{name}@{key}" in taken for key in keys)
+                    prefix = f"{name}@{number}." if shared else f"{name}@"
+                    tree = {key: add(f"{prefix}{key}", rule) for key in keys}
+                if rule:
+                    state[slot] = tree
+            rest = {
+                key: add(f"@{key}.{number}" if number else f"@{key}", whole) for key in other_keys
+            }
+            is_whole = bool(whole) and len(state) == len(state_keys)
+            trees.append(({"state": state, **(rest if whole else {})}, is_whole, set(entries)))
+        extra_tree = {key: add(f"@{key}", whole) for key in extras}
+
+        def nest(found: Mapping[int, Reference]) -> object:
+            optimizers = [
+                {"state_dict": _fill(tree, found), "complete": is_whole and needed <= found.keys()}
+                for tree, is_whole, needed in trees
+            ]
+            return {"optimizers": optimizers, **_fill(extra_tree, found)}
+
+        return entries, nest
+
+    def _layout(
         self,
         kind: str,
-        name: str,
-        target: Target,
-        value: Any,
-        repeat: int = 0,
-        scale: Tensor | None = None,
-    ) -> bool:
-        if not self._is_ours(kind, name, target, value):
-            return True
-        if kind == "param_grad":
-            return self._outlet.emit(kind, name + target.ending, target, value, 0, repeat, scale)
-        if target.ending and not isinstance(value, Tensor):  # such as the parameter groups
-            return True
-        return self._outlet.emit_once(kind, name + target.ending, target, value)
+        rules: Rules,
+        signature: object,
+        items: list[Any],
+        describe: Callable[[], tuple[_Entries, _Nest]],
+        owner: int = 0,
+    ) -> _Layout:
+        """Return the layout of the last step, or a new one if the state has changed its form."""
+        key, signature = (
+            (self._router.stage, kind, owner, *rules),
+            (signature, list(map(type, items))),
+        )
+        if key not in self._layouts or self._layouts[key].signature != signature:
+            entries, nest = describe()
+            self._layouts[key] = self._make_layout(kind, entries, items, nest, signature)
+        return self._layouts[key]
 
-    def _is_ours(self, kind: str, name: str, target: Target, value: Any) -> bool:
+    def _make_layout(
+        self, kind: str, entries: _Entries, items: list[Any], nest: _Nest, signature: object
+    ) -> _Layout:
+        layout = _Layout(signature, nest)
+        for index, (name, rule) in entries.items():
+            value = items[index]
+            layout.references[index] = self._router.reference(kind, name)
+            if nn.parameter.is_lazy(value):
+                layout.lazy[index] = name, rule
+            # A reduction passes over what is no tensor, such as the parameter groups.
+            elif (isinstance(value, Tensor) or not rule.suffix) and self._is_ours(
+                kind, name, rule, value
+            ):
+                layout.indices.append(index)
+                layout.names.append(name + rule.suffix)
+                layout.routes.append(self._router.route(kind, name + rule.suffix, rule))
+        return layout
+
+    def _record(self, kind: str, layout: _Layout, items: list[Any]) -> set[int]:
+        """Record the values that have no record in this step; return those that can't have one."""
+        recorded, names = self._recorded[kind], layout.names
+        routes, indices = layout.routes, layout.indices
+        if not recorded.keys().isdisjoint(names):  # rules with a window come after those without
+            new = [number for number, name in enumerate(names) if name not in recorded]
+            names, routes, indices = _take(names, new), _take(routes, new), _take(indices, new)
+        recorded.update(dict.fromkeys(names, True))
+        for number in self._router.record_many(routes, _take(items, indices)):
+            recorded[names[number]] = False
+        if all(recorded.values()):
+            return set()
+        return {
+            i for i, name in zip(layout.indices, layout.names, strict=True) if not recorded[name]
+        }
+
+    def _record_structure(
+        self, kind: str, rules: Rules, layout: _Layout, missing: set[int]
+    ) -> None:
+        if not any(rule.writes_replicas for rule in rules):
+            return
+        if missing:
+            found = {i: each for i, each in layout.references.items() if i not in missing}
+            structure = layout.nest(found)
+        else:
+            layout.structure = layout.structure or values.prepare(
+                layout.nest(layout.references), kind
+            )
+            structure = layout.structure
+        self._router.record_structure(kind, rules, structure)
+
+    def _is_ours(self, kind: str, name: str, rule: ResolvedRule, value: Any) -> bool:
         """Say whether this rank stores a value: each replica and each shard is stored once."""
         if not shards.is_sharded(value):
-            return target.writes_replicas
-        ranks = target.rule.ranks
-        if ranks and target not in self._torn and not shards.is_whole(value, ranks):
-            self._torn.add(target)
+            return rule.writes_replicas
+        ranks = rule.settings.ranks
+        if ranks and rule not in self._warned_of_shards and not shards.is_whole(value, ranks):
+            self._warned_of_shards.add(rule)
             warn(
-                f"{self._outlet.reference(kind, name)} is sharded, and ranks={list(ranks)} leaves "
+                f"{self._router.name(kind, name)} is sharded, and ranks={list(ranks)} leaves "
                 "out some of its shards, so it can be read only with rank=: take ranks out of "
-                f"rule {target.number}"
+                f"rule {rule.number}"
             )
         return shards.is_first_copy(value, ranks)
 
-    def _emit_structure(self, kind: str, targets: Sequence[Target], structure: object) -> None:
-        if any(target.writes_replicas for target in targets):
-            self._outlet.emit_structure(kind, targets, structure)
+
+class _Identity:
+    """Compares an object by identity within a signature, and keeps it alive meanwhile."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
 
 
-def _covering(targets: Sequence[Target], key: str) -> Target | None:
-    covering = [target for target in targets if target.selection.covers(key)]
-    return max(covering, key=lambda target: target.writes_replicas, default=None)
+_OptimizerForm = tuple[list[tuple[Any, list[Any] | None]], list[str]]
+"""The keys of each parameter's state (None if it is no mapping), and the keys beside "state"."""
 
 
-def _identity(value: object) -> int | None:
-    """Tell tied tensors. Others, and small numbers above all, may share an id by chance."""
-    return id(value) if isinstance(value, Tensor) else None
+def _flatten_optimizer(state_dict: Mapping[str, Any], items: list[Any]) -> _OptimizerForm:
+    """Add an optimizer's values to `items`, and return their keys."""
+    state_keys: list[tuple[Any, list[Any] | None]] = []
+    for slot, state in state_dict["state"].items():
+        if isinstance(state, (dict, Mapping)):  # the first check is several times as quick
+            state_keys.append((slot, list(state)))
+            items += state.values()
+        else:
+            state_keys.append((slot, None))
+            items.append(state)
+    other_keys = [key for key in state_dict if key != "state"]
+    items += [state_dict[key] for key in other_keys]
+    return state_keys, other_keys
 
 
-def _scaler_state(scaler: GradScaler) -> dict[str, Any]:
-    """As `scaler.state_dict()`, which would wait for the GPU to get the two that change."""
-    scale, tracker = scaler._scale, scaler._growth_tracker
-    return {
-        "scale": scaler._init_scale if scale is None else scale,
-        "growth_factor": scaler.get_growth_factor(),
-        "backoff_factor": scaler.get_backoff_factor(),
-        "growth_interval": scaler.get_growth_interval(),
-        "_growth_tracker": scaler._init_growth_tracker if tracker is None else tracker,
-    }
+def _fill(tree: Any, found: Mapping[int, Reference]) -> Any:
+    """Put references, or else None, in place of the indices in nested dictionaries."""
+    if isinstance(tree, int):
+        return found.get(tree)
+    return {key: _fill(branch, found) for key, branch in tree.items()}
+
+
+def _take(items: list[Any], indices: Iterable[int]) -> list[Any]:
+    return list(map(items.__getitem__, indices))
+
+
+def _covering(rules: Rules, key: str) -> ResolvedRule | None:
+    covering = [rule for rule in rules if rule.selection.covers(key)]
+    return max(covering, key=lambda rule: rule.writes_replicas, default=None)

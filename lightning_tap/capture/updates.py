@@ -1,7 +1,8 @@
 """Noticing optimizer updates in a loop that the user wrote, and the gradients before clipping."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,20 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_tap.capture.observe import observe
+from lightning_tap._compat.modules import remove_hook
+from lightning_tap._compat.patching import patch_clipping, patch_method
+from lightning_tap.capture.router import StreamRouter
 from lightning_tap.capture.scaling import LossScale, left_in_gradients
+from lightning_tap.cleanup import UndoStack
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """What trains the model."""
+
+    optimizers: Sequence[Optimizer] = ()
+    schedulers: Sequence[Any] = ()
+    scaler: GradScaler | None = None
 
 
 class Unclipped(NamedTuple):
@@ -23,7 +36,7 @@ class Unclipped(NamedTuple):
 BeforeUpdate = Callable[[Optimizer, GradScaler | None, Mapping[Tensor, Unclipped]], None]
 
 
-class UpdateWatch:
+class UpdateWatcher:
     """Calls `before_update` when one of the optimizers is about to step, or is skipped.
 
     By then such a loop has clipped its gradients. So when one of torch's clipping functions is
@@ -33,43 +46,44 @@ class UpdateWatch:
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
+        router: StreamRouter,
         scale: LossScale,
-        scaler_class: type[GradScaler],
-        wanted: Callable[[], Sequence[Tensor]],
+        wanted: Callable[[], Collection[Tensor]],
         before_update: BeforeUpdate,
     ) -> None:
         self._optimizers = optimizers
-        self._scale = scale
+        self._router, self._scale = router, scale
         self._wanted = wanted
         self._before_update = before_update
         self._stepping: set[Optimizer] = set()
         self._unclipped: dict[Tensor, Unclipped] = {}
-        self._in_step, self._in_run = ExitStack(), ExitStack()
-        for optimizer in optimizers:
-            self._in_run.enter_context(optimizer.register_step_pre_hook(self._on_step))
-            self._in_run.enter_context(optimizer.register_step_post_hook(self._after_step))
-        self._in_run.callback(observe(scaler_class, "step", self._on_scaler_step))
-        # All the clipping functions look this up when they run, however they were imported.
-        clipping = torch.nn.utils.clip_grad
-        self._in_run.callback(
-            observe(clipping, "_group_tensors_by_device_and_dtype", self._on_clip)
-        )
+        self._in_step = UndoStack()
+
+    def attach(
+        self, undo: UndoStack, scaler_class: type[GradScaler], wants_gradients: bool
+    ) -> None:
+        """Hook the optimizers and the scalers, and for gradients the clipping functions."""
+        undo.push(self.forget)
+        for optimizer in self._optimizers:
+            undo.push(partial(remove_hook, optimizer, self._on_step))
+            optimizer.register_step_pre_hook(self._on_step)
+            undo.push(partial(remove_hook, optimizer, self._after_step))
+            optimizer.register_step_post_hook(self._after_step)
+        patch_method(undo, scaler_class, "step", self._on_scaler_step)
+        if wants_gradients:
+            patch_clipping(undo, self._on_clip)
 
     def forget(self) -> None:
         """Drop what the last step left."""
         self._in_step.close()
         self._unclipped, self._stepping = {}, set()
 
-    def close(self) -> None:
-        """Remove the hooks."""
-        self.forget()
-        self._in_run.close()
-
     @torch.compiler.disable
     def _update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
         self._before_update(optimizer, scaler, self._unclipped)
-        for parameter in parameters_of(optimizer) if self._unclipped else ():
-            self._unclipped.pop(parameter, None)
+        if self._unclipped:
+            for parameter in parameters_of(optimizer):
+                self._unclipped.pop(parameter, None)
 
     @torch.compiler.disable
     def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,18 +127,20 @@ class UpdateWatch:
 
     @torch.compiler.disable
     def _on_clip(self, group: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
-        wanted = set(self._wanted()) - self._unclipped.keys()
-        clipped = {id(tensor) for tensor in lists[0]}
-        for optimizer in self._optimizers if wanted else ():
+        if wanted := self._wanted():
+            with self._router.device_errors():
+                self._clone_gradients(wanted, set(map(id, lists[0])))
+        return group(lists, *args, **kwargs)
+
+    def _clone_gradients(self, wanted: Collection[Tensor], clipped: set[int]) -> None:
+        for optimizer in self._optimizers:
             scale = left_in_gradients(self._scale.scaler, optimizer)
             for parameter in parameters_of(optimizer):
-                if (
-                    parameter in wanted
-                    and parameter.grad is not None
-                    and id(parameter.grad) in clipped
-                ):
-                    self._keep(parameter, Unclipped(parameter.grad.detach().clone(), scale))
-        return group(lists, *args, **kwargs)
+                gradient = parameter.grad
+                if gradient is None or id(gradient) not in clipped:
+                    continue
+                if parameter in wanted and parameter not in self._unclipped:
+                    self._keep(parameter, Unclipped(gradient.detach().clone(), scale))
 
     def _keep(self, parameter: Tensor, unclipped: Unclipped) -> None:
         def drop(_: Tensor) -> None:  # another backward pass has made the clone stale
@@ -132,7 +148,7 @@ class UpdateWatch:
 
         self._unclipped[parameter] = unclipped
         if parameter.requires_grad:
-            self._in_step.enter_context(parameter.register_post_accumulate_grad_hook(drop))
+            self._in_step.push(parameter.register_post_accumulate_grad_hook(drop).remove)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

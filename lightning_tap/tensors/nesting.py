@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from lightning_tap._compat.containers import pytree_children
 from lightning_tap.format.tagged import named_tuple
 
 _Above = tuple[Any, ...]
@@ -30,8 +30,8 @@ def children(value: Any) -> list[tuple[str, Any]] | None:
         return [(str(i), item) for i, item in enumerate(value)]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    if node := pytree.SUPPORTED_NODES.get(type(value)):
-        return [(str(i), item) for i, item in enumerate(node.flatten_fn(value)[0])]
+    if (items := pytree_children(value)) is not None:
+        return [(str(i), item) for i, item in enumerate(items)]
     return None
 
 

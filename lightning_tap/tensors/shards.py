@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_tap._compat.containers import STRIDED_SHARD, root_mesh
 from lightning_tap.format.parts import Shard
 
 _TENSOR_PARALLEL = "tensor_parallel"
@@ -48,7 +49,7 @@ def _earlier_twins(mesh: Any) -> list[int]:
 
     What FSDP2 alone has cut under Lightning's two-way mesh is the same on each of them.
     """
-    root = mesh._get_root_mesh()
+    root = root_mesh(mesh)
     if root is mesh or _TENSOR_PARALLEL not in (root.mesh_dim_names or ()):
         return []
     group = dist.get_process_group_ranks(root.get_group(_TENSOR_PARALLEL))
@@ -95,7 +96,7 @@ def block(
                 f"its value is a sum over ranks ({placement}) that none of them holds, and "
                 "recording adds no collective"
             )
-        if kind not in ("Replicate", "Shard", "_StridedShard"):
+        if kind not in ("Replicate", "Shard", STRIDED_SHARD):
             raise ValueError(f"a DTensor placed as {placements} is no block of its value")
         if kind != "Replicate":
             # FSDP2 cuts what tensor parallelism has cut already, and says so by a split factor:

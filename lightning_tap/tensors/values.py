@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_tap._compat import torch_api
 from lightning_tap.errors import TapError
 from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
@@ -45,7 +46,7 @@ def is_dense(value: object) -> bool:
         and value.dtype in _DTYPES
         and value.layout is torch.strided
         and not (value.is_nested or value.is_meta)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+        and not torch_api.is_functorch_wrapped(value)
     )
 
 
@@ -55,6 +56,8 @@ def prepare(value: Any, name: str, on_unsupported: OnUnsupported = None) -> Prep
     An object that has no stored form is an error, or else is told to `on_unsupported` and stored
     as the name of its type.
     """
+    if isinstance(value, Prepared):
+        return value
     if is_dense(value):
         return Prepared(value)
     if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
@@ -74,8 +77,8 @@ def record(
     scale: Tensor | None = None,
 ) -> None:
     """Record a prepared value. `scale` divides the floating-point tensors in it."""
-    for ending, companion, row_axes in value.companions:
-        name = replace(stream.name, name=stream.name.name + ending)
+    for suffix, companion, row_axes in value.companions:
+        name = replace(stream.name, name=stream.name.name + suffix)
         other = sink.stream(name, replace(stream.spec, row_axes=row_axes))
         record(sink, other, companion, call, repeat, scale)
     tensor = value.tensor
@@ -89,7 +92,7 @@ def _prepare_tensor(tensor: Tensor, name: str) -> Prepared:
         raise UnstorableError(f"Zarr has no type that holds {tensor.dtype}")
     if tensor.is_meta:
         raise UnstorableError("a tensor on the meta device has no values")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if torch_api.is_functorch_wrapped(tensor):
         raise UnstorableError("a tensor inside vmap or a torch.func transform has no own values")
     if tensor.is_nested:
         sizes = torch.tensor([item.shape for item in tensor.unbind()], device="cpu")
@@ -100,9 +103,12 @@ def _prepare_tensor(tensor: Tensor, name: str) -> Prepared:
     if tensor.layout is not torch.strided:
         sparse = tensor.to_sparse_coo()
         # Not coalesced: that would wait for the GPU, and add in an order of its own.
-        parts = {"@indices": sparse._indices().T, "@values": sparse._values()}
+        parts = {
+            "@indices": torch_api.sparse_indices(sparse).T,
+            "@values": torch_api.sparse_values(sparse),
+        }
         layout = tagged.Sparse(tuple(tensor.shape), *(tagged.Reference(name + e) for e in parts))
-        companions = tuple((ending, Prepared(part), 1) for ending, part in parts.items())
+        companions = tuple((suffix, Prepared(part), 1) for suffix, part in parts.items())
         return replace(_prepare_json(layout, name, None), companions=companions)
     if shards.is_dtensor(tensor):
         return _prepare_shard(tensor)
@@ -128,9 +134,9 @@ def _prepare_json(value: Any, name: str, on_unsupported: OnUnsupported) -> Prepa
         if isinstance(item, np.ndarray) and item.dtype.name not in DTYPES:
             return item.tolist()
         if isinstance(item, Tensor | np.ndarray):
-            ending = "." + ".".join(path)
-            companions.append((ending, prepare(item, name + ending), 0))
-            return tagged.Reference(name + ending)
+            suffix = "." + ".".join(path)
+            companions.append((suffix, prepare(item, name + suffix), 0))
+            return tagged.Reference(name + suffix)
         if hasattr(item, "tolist") and not isinstance(item, np.generic):  # a NonTensorStack
             return item.tolist()
         if on_unsupported:

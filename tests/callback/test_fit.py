@@ -227,6 +227,6 @@ def test_the_summaries_say_what_where_and_how_much(path, capsys):
 
 
 def test_a_long_wait_comes_with_advice(monkeypatch, path, capsys):
-    monkeypatch.setattr(writer.Writer, "stats", writer.Stats(wait_seconds=60))
+    monkeypatch.setattr(writer.Writer, "stats", writer.Stats(storage_wait_seconds=60))
     fit(ActivationTap(path, layers="head"))
     assert "could not keep up. Record less" in capsys.readouterr().err

@@ -36,7 +36,7 @@ def start(path, **settings):
     for step in range(20):
         with recorder.step():
             model(value(step))
-    eventually(recorder._session.outlet._writer._staging.arrival())
+    eventually(recorder._recording.writer._staging.arrival())
     return model, recorder
 
 

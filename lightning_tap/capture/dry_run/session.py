@@ -5,24 +5,23 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_tap.capture.dry.tally import Tally
+from lightning_tap.capture.dry_run.shapes import ShapeRecorder
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.session import Session
-from lightning_tap.capture.states import Optimization
+from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.settings import Rule
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.index import Position
 from lightning_tap.tensors import nesting
-from lightning_tap.write.writer import Writer
 
 STEPS = 2
 """Of training: an optimizer has no state before the second."""
@@ -33,20 +32,25 @@ EVERY_LAYER = Rule(layers=("self", "**"))
 _ALWAYS = dict.fromkeys(("stop", "at", "first_batches", "ranks", "window"))
 
 
-class Rehearsal:
+class DryRunSession:
     """A session for each rule, so that rules which name the same stream all get to show it."""
 
     def __init__(self, model: nn.Module, rules: Sequence[Rule]) -> None:
         world_size = 1 + max((rank for rule in rules for rank in rule.ranks or ()), default=0)
         self.plan = Plan(model, rules, ("train",), 0, world_size)
         self.sessions: list[Session] = []
-        self.tallies: list[Tally] = []
+        self.sinks: list[ShapeRecorder] = []
         self._given = Optimization()
         for rule in rules or [EVERY_LAYER]:
             always = rule.model_copy(update={**_ALWAYS, "every": 1, "start": 0})
             plan = Plan(model, [always], ("train",), 0, 1)
-            self.tallies.append(Tally())
-            self.sessions.append(Session(plan, cast(Writer, self.tallies[-1]), Progress(), STAGES))
+            self.sinks.append(ShapeRecorder())
+            self.sessions.append(Session(plan, self.sinks[-1], Progress(), STAGES))
+
+    def attach(self) -> None:
+        """Hook the model."""
+        for session in self.sessions:
+            session.attach()
 
     def watch(self, given: Optimization) -> None:
         """Follow the optimizers."""
@@ -60,12 +64,14 @@ class Rehearsal:
             session.begin_step(stage, Position(), 0)
             session.before_forward(batch, self._given)
 
-    def save(self, name: str, value: Any) -> None:
+    def save(self, name: str, value: Any, grad: bool) -> None:
         """Take a value of the user's. With no rule for `custom`, the last rule shows it."""
-        places = [t.number - 1 for t in self.plan.targets if "custom" in t.rule.record]
-        for place in places or [-1]:
-            if self.sessions[place].in_step:
-                self.sessions[place].save(name, value)
+        sessions = [
+            self.sessions[r.number - 1] for r in self.plan.rules if "custom" in r.settings.record
+        ]
+        for session in sessions or self.sessions[-1:]:
+            if session.in_step:
+                session.save(name, value, grad)
 
     def end_step(self, loss: Any) -> None:
         """End the step."""
@@ -77,11 +83,13 @@ class Rehearsal:
     def close(self, failed: bool) -> None:
         """Undo the hooks. Unless the steps have failed, warn of what got no record."""
         for session in self.sessions:
-            session.close(failed, STAGES)
+            session.close(failed)
+            if not failed:
+                session.warn_of_missing(resumed=False)
 
 
 def stages_of(rules: Sequence[Rule]) -> list[str]:
-    """List the stages that a rehearsal has to run."""
+    """List the stages that a dry run has to run."""
     named = {stage for rule in rules or [EVERY_LAYER] for stage in rule.stages or ["train"]}
     return [stage for stage in STAGES if stage in named]
 
@@ -124,15 +132,17 @@ class _Detaching(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def run_forward(rehearsal: Rehearsal, model: nn.Module, batch: Any, stages: Sequence[str]) -> None:
-    """Rehearse with the model's `forward`. The sum of its outputs stands in for a loss."""
+def run_forward(
+    dry_run: DryRunSession, model: nn.Module, batch: Any, stages: Sequence[str]
+) -> None:
+    """Do a dry run with the model's `forward`. The sum of its outputs stands in for a loss."""
     parameters = list(model.parameters())
     optimizers = [torch.optim.AdamW(parameters, lr=0)] if parameters else []
-    rehearsal.watch(Optimization(optimizers))
+    dry_run.watch(Optimization(optimizers))
     for stage in stages:
         model.train(stage == "train")
         for _ in range(STEPS if stage == "train" else 1):
-            rehearsal.begin_step(stage, batch)
+            dry_run.begin_step(stage, batch)
             with torch.set_grad_enabled(stage == "train"):
                 outputs = [tensor for _, tensor in nesting.tensors(_call(model, batch))]
                 sums = (x.sum().real.float() for x in outputs if x.requires_grad)
@@ -141,7 +151,7 @@ def run_forward(rehearsal: Rehearsal, model: nn.Module, batch: Any, stages: Sequ
                 loss.backward()
                 for optimizer in optimizers:
                     optimizer.step()
-            rehearsal.end_step(loss)
+            dry_run.end_step(loss)
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
@@ -153,6 +163,6 @@ def _call(model: nn.Module, batch: Any) -> Any:
         named = {key: batch[key] for key in batch.keys() if takes_any or key in names}  # noqa: SIM118
         return model(**named) if named else model(batch)
     if isinstance(batch, list | tuple):
-        places = [p for p in parameters if p.default is p.empty and p.kind < p.KEYWORD_ONLY]
-        return model(*batch[: max(1, len(places))])
+        positional = [p for p in parameters if p.default is p.empty and p.kind < p.KEYWORD_ONLY]
+        return model(*batch[: max(1, len(positional))])
     return model(batch)

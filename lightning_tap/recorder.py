@@ -11,22 +11,19 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_tap.capture import compiled
-from lightning_tap.capture.hidden import refuse_hidden_kinds
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.session import Session
-from lightning_tap.capture.states import Optimization
+from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.arguments import several
 from lightning_tap.config.settings import tap_settings
 from lightning_tap.config.values import STAGES
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import UNKNOWN, Position
-from lightning_tap.tensors import nesting
+from lightning_tap.recording import Recording, resume_info
 from lightning_tap.write.opening import new_run_id
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.stats import Stats
-from lightning_tap.write.writer import Writer
 
 
 class Recorder:
@@ -69,20 +66,24 @@ class Recorder:
         )
         ranks = Ranks.detect() if distributed else Ranks()
         plan = Plan(model, checked.rules, STAGES, ranks.rank, ranks.world_size)
-        refuse_hidden_kinds(plan, model)
-        kinds = {kind for rule in checked.rules for kind in rule.record}
+        plan.refuse_hidden_kinds(model)
         if not all(isinstance(optimizer, Optimizer) for optimizer in self._given.optimizers):
             raise ConfigError(f"optimizers={optimizers!r:.60}: give a list of torch optimizers")
-        if not self._given.optimizers and (needy := sorted(kinds & {"param_grad", "optimizer"})):
+        if not self._given.optimizers and (
+            needy := sorted(plan.kinds & {"param_grad", "optimizer"})
+        ):
             raise ConfigError(f"recording {needy[0]!r} needs the optimizer: add optimizers=[...]")
-        origin = progress.origin(resume is not None, new_run_id())
-        writer = Writer(path, checked, ranks, origin, plan.windows())
-        writer.open()
-        self._session = Session(plan, writer, progress, STAGES)
-        self._session.watch_training(self._given, own_loop=True)
-        self._handle = compiled.register(self.save)
+        origin = resume_info(progress, resume is not None, new_run_id())
+        self._recording = Recording(path, checked, plan, ranks, progress, origin, STAGES)
+        self._session = self._recording.session
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
         self._closed = False
+        try:
+            self._recording.open(self._given, own_loop=True)
+            self._handle = self._session.save_handle
+        except BaseException:
+            self._recording.close(failed=True)
+            raise
 
     @classmethod
     def from_yaml(cls, model: nn.Module, file: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -94,12 +95,12 @@ class Recorder:
     @property
     def path(self) -> str:
         """Where the run is."""
-        return self._session.writer.path
+        return self._recording.writer.path
 
     @property
     def stats(self) -> Stats:
         """Bytes recorded and written, seconds waited, and peak memory."""
-        return self._session.writer.stats
+        return self._recording.writer.stats
 
     @contextmanager
     def step(
@@ -125,25 +126,25 @@ class Recorder:
         given = (epoch, batch_idx, dataloader_idx)
         in_pass = self._count_batch(stage, *given)
         columns = [UNKNOWN if value is None else int(value) for value in given]
-        session.begin_step(stage, Position._make([*columns, session.count("train")]), in_pass)
         try:
+            session.begin_step(stage, Position._make([*columns, session.count("train")]), in_pass)
             session.before_forward(batch, self._given)
             yield
+            session.end_step()
         except BaseException:
             session.end_step(partial=True)
             raise
-        session.end_step()
 
     def _count_batch(
         self, stage: str, epoch: int | None, batch_idx: int | None, loader: int | None
     ) -> int:
         """Move on to the next pass if one begins, and return the batch's number in its loader."""
-        place, number = self._batches.get(stage, ((epoch, loader), -1))
+        previous, number = self._batches.get(stage, ((epoch, loader), -1))
         interrupted = stage not in ("train", self._session.stage)
-        restarts = place[0] != epoch or interrupted or (batch_idx == 0 and not loader)
+        restarts = previous[0] != epoch or interrupted or (batch_idx == 0 and not loader)
         if restarts and number >= 0 and stage != "train":
-            self._session.move_count(stage)
-        number = 0 if restarts or place[1] != loader else number + 1
+            self._session.set_count(stage, self._session.count(stage) + 1)
+        number = 0 if restarts or previous[1] != loader else number + 1
         self._batches[stage] = (epoch, loader), number
         return number if batch_idx is None else batch_idx
 
@@ -155,7 +156,7 @@ class Recorder:
     def save(self, name: str, value: Any) -> None:
         """Record a tensor, or any other value, in the stream `<stage>/custom/<name>`."""
         if torch.compiler.is_compiling():
-            return compiled.trace_save(self._handle, nesting.tensors(value, name))
+            return compiled.trace_save(self._handle, name, value, False)
         self._require_step("save")
         self._session.save(name, value)
 
@@ -170,14 +171,13 @@ class Recorder:
 
     def flush(self) -> None:
         """Return once all finished steps are committed, so that readers see them."""
-        self._session.writer.flush()
+        self._recording.writer.flush()
 
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return what to keep in a checkpoint and to give as `resume`."""
         if self._session.in_step:
             raise TapError("state_dict() is called inside a step: call it after the step's block")
-        self.flush()
-        progress = Progress.from_dict(self._session.settled_progress().as_dict())
+        progress = self._recording.checkpoint()
         for stage in self._batches.keys() - {"train"}:  # the latest pass is over
             progress.counts[stage] = progress.counts.get(stage, 0) + 1
         return progress.as_dict()
@@ -190,9 +190,12 @@ class Recorder:
         return self
 
     def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
-        self._closed = True
-        compiled.unregister(self.save)
-        self._session.close(exception_type is not None, STAGES)
+        try:
+            self._closed = True
+            self._recording.close(failed=exception_type is not None)
+        except BaseException:  # Ctrl-C may have come before closing began
+            self._recording.close(failed=True)
+            raise
 
 
 def _unwrapped(optimizer: Any) -> Any:

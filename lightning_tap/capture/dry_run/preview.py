@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from io import StringIO
 from itertools import groupby
@@ -12,14 +12,13 @@ from rich.filesize import decimal
 from rich.table import Table
 from torch import nn
 
-from lightning_tap.capture import reports, schedule
-from lightning_tap.capture.dry.rehearsal import Rehearsal
-from lightning_tap.capture.dry.tally import Noted
+from lightning_tap.capture import schedule
+from lightning_tap.capture.dry_run.session import DryRunSession
+from lightning_tap.capture.dry_run.shapes import RecordShape
 from lightning_tap.capture.layers import ROOT
-from lightning_tap.capture.plan import Target
+from lightning_tap.capture.plan import ResolvedRule
 from lightning_tap.config.settings import Window
 from lightning_tap.format.names import STRUCTURE, StreamName
-from lightning_tap.write.flight.recorder import memory_for
 
 
 @dataclass(frozen=True)
@@ -92,62 +91,68 @@ class Preview:
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def preview(rehearsal: Rehearsal, steps: int, host_memory: int, notes: Sequence[str]) -> Preview:
-    """Sum up a rehearsal."""
-    if not (targets := rehearsal.plan.targets):
-        return Preview((), _layers(rehearsal), 0, steps, 0, tuple(notes))
+def preview(
+    dry_run: DryRunSession,
+    steps: int,
+    host_memory: int,
+    memory_for: Callable[[Mapping[Window, int]], int],
+    notes: Sequence[str],
+) -> Preview:
+    """Sum up a dry run. `memory_for` says what windows need, from the bytes of a step in each."""
+    if not (rules := dry_run.plan.rules):
+        return Preview((), _layers(dry_run), 0, steps, 0, tuple(notes))
     sizes: dict[StreamName, int] = {}
-    rules: dict[StreamName, list[Target]] = defaultdict(list)
+    rules_of: dict[StreamName, list[ResolvedRule]] = defaultdict(list)
     held: dict[Window, int] = defaultdict(int)
-    for target, tally in zip(targets, rehearsal.tallies, strict=True):
-        for name, records in tally.records.items():
+    for rule, sink in zip(rules, dry_run.sinks, strict=True):
+        for name, records in sink.records.items():
             if name.stage == "train":
                 sizes[name] = sum(record.size for record in records)
-                rules[name].append(target)
-    for name, named_by in rules.items():
-        if window := next((t.rule.window for t in named_by if t.rule.window), None):
+                rules_of[name].append(rule)
+    for name, named_by in rules_of.items():
+        if window := next((t.settings.window for t in named_by if t.settings.window), None):
             held[window] += sizes[name]
     if held:
         needed = memory_for(held)
         verdict = "that fits" if needed <= host_memory else "raise host_memory to that"
         notes = [*notes, f"the flight recorder needs {needed // 2**20}MiB: {verdict}"]
-    times = {key: _times_due(key, steps) for key in set(map(tuple, rules.values()))}
-    total = sum(size * times[tuple(rules[name])] for name, size in sizes.items())
-    shown = tuple(_rule(rehearsal, target) for target in targets)
+    times = {key: _times_due(key, steps) for key in set(map(tuple, rules_of.values()))}
+    total = sum(size * times[tuple(rules_of[name])] for name, size in sizes.items())
+    shown = tuple(_rule(dry_run, rule) for rule in rules)
     return Preview(shown, (), sum(sizes.values()), steps, total, tuple(notes))
 
 
-def _times_due(targets: Sequence[Target], steps: int) -> int:
-    """Count the steps, of one epoch, at which any of the targets writes."""
-    rules = [target.rule for target in targets if not target.rule.window]
-    counts = [schedule.due_counts(rule, min(steps, rule.first_batches or steps)) for rule in rules]
+def _times_due(rules: Sequence[ResolvedRule], steps: int) -> int:
+    """Count the steps, of one epoch, at which any of the rules writes."""
+    direct = [rule.settings for rule in rules if not rule.settings.window]
+    counts = [schedule.due_counts(each, min(steps, each.first_batches or steps)) for each in direct]
     most = max(map(len, counts), default=0)
     if len(counts) < 2 or most == steps:
         return most
     return sum(1 for _ in groupby(heapq.merge(*counts)))
 
 
-def _rule(rehearsal: Rehearsal, target: Target) -> RulePreview:
-    rule, paths = target.rule, rehearsal.sessions[target.number - 1].outlet.paths
+def _rule(dry_run: DryRunSession, rule: ResolvedRule) -> RulePreview:
+    paths = dry_run.sessions[rule.number - 1].activations.paths
 
-    def stream(name: StreamName, records: list[Noted]) -> StreamPreview:
-        offered = paths.get((name.kind, name.name.removesuffix(target.ending)), ())
-        has_choice = len(offered) > 1 and target.tensors(name.kind) == ("first",)
+    def stream(name: StreamName, records: list[RecordShape]) -> StreamPreview:
+        offered = paths.get((name.kind, name.name.removesuffix(rule.suffix)), ())
+        has_choice = len(offered) > 1 and rule.tensors(name.kind) == ("first",)
         choice = (offered[0], offered[1:]) if has_choice else (None, ())
         size = sum(record.size for record in records)
         return StreamPreview(str(name), *records[0][:2], len(records), size, *choice)
 
-    noted = rehearsal.tallies[target.number - 1].records
-    when = f"{', '.join(target.stages)}, {schedule.describe(rule)}{reports.how(rule)}"
+    noted = dry_run.sinks[rule.number - 1].records
+    when = f"{', '.join(rule.stages)}, {rule.describe()}"
     return RulePreview(
-        f"{', '.join(rule.record)}: {when}",
-        tuple(name or ROOT for name in target.hooked or target.selection.names),
+        f"{', '.join(rule.settings.record)}: {when}",
+        rule.layer_names,
         tuple(stream(name, records) for name, records in noted.items() if name.kind != STRUCTURE),
     )
 
 
-def _layers(rehearsal: Rehearsal) -> tuple[LayerPreview, ...]:
-    outputs = rehearsal.tallies[0].records
+def _layers(dry_run: DryRunSession) -> tuple[LayerPreview, ...]:
+    outputs = dry_run.sinks[0].records
 
     def layer(name: str, module: nn.Module) -> LayerPreview:
         count = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
@@ -155,7 +160,7 @@ def _layers(rehearsal: Rehearsal) -> tuple[LayerPreview, ...]:
         shape = records[0].shape if records else None
         return LayerPreview(name, type(module).__name__, count, shape)
 
-    return tuple(layer(n or ROOT, module) for n, module in rehearsal.plan.layers.by_name.items())
+    return tuple(layer(n or ROOT, module) for n, module in dry_run.plan.layers.by_name.items())
 
 
 def _layer_table(layers: Sequence[LayerPreview]) -> Table:
@@ -171,8 +176,9 @@ def _stream_table(streams: Sequence[StreamPreview]) -> Table:
     table = Table("stream", "shape", "dtype", "a step", "", box=None, padding=(0, 0, 0, 2))
     table.columns[3].justify = "right"
     for stream in streams:
-        remarks = [f"{stream.records} records"] * (stream.records > 1)
-        remarks += [f"picked {stream.picked}, left {', '.join(stream.left)}"] * bool(stream.left)
+        remarks = [f"{stream.records} records"] if stream.records > 1 else []
+        if stream.left:
+            remarks.append(f"picked {stream.picked}, left {', '.join(stream.left)}")
         form = (str(stream.shape), stream.dtype) if stream.dtype else ("", "JSON")
         table.add_row(stream.name, *form, decimal(stream.bytes), "; ".join(remarks))
     return table

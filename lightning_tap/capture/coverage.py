@@ -1,0 +1,148 @@
+"""Which streams there should be, and the warnings about those that got no record."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from lightning_tap.capture import schedule
+from lightning_tap.capture.layers import ROOT, Layers
+from lightning_tap.capture.plan import ActiveRules, Plan, ResolvedRule
+from lightning_tap.config.settings import ACTIVATION_KINDS
+from lightning_tap.errors import warn
+from lightning_tap.format.names import StreamName
+from lightning_tap.sink import StreamSink
+
+_NAMES_SHOWN = 12
+_REASONS = {
+    "param_grad": "it had no gradient when an optimizer of it stepped: is it frozen, or unused?",
+    "state_dict": "the layers have no parameters or buffers",
+    "optimizer": "no optimizer had state for the layers' parameters",
+    "batch": "no batch was given. A step that takes dataloader_iter can give its own to save()",
+    "loss": "no step returned a loss, or gave one to recorder.loss()",
+    "custom": "save() was not called in a due step",
+}
+_NEVER_CALLED = (
+    "the layer was never called in a due step. Hooks see layer(x), but not layer.forward(x) or a "
+    "use of its weights alone"
+)
+
+
+class Coverage:
+    """Is told which rules were due and which streams were opened, and warns of the difference."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._steps: dict[tuple[str, int], ActiveRules] = {}
+        self._streams: list[tuple[StreamSink, ResolvedRule | None]] = []
+        self._skip_reasons: dict[StreamName, str] = {}
+        self._warned: set[StreamName] = set()
+
+    def note_step(self, stage: str, active: ActiveRules) -> None:
+        """Note the rules that are due in a step."""
+        self._steps[stage, id(active)] = active
+
+    def note_stream(self, stream: StreamSink, rule: ResolvedRule | None) -> None:
+        """Note that a stream gets its first record."""
+        self._streams.append((stream, rule))
+
+    def note_skip_reason(self, name: StreamName, reason: str) -> None:
+        """Note why a stream got no record now, for the warning if it never gets one."""
+        self._skip_reasons[name] = reason
+
+    def warn_skipped(self, name: StreamName, reason: str) -> None:
+        """Warn, once for a stream, that a record of it is left out."""
+        self.warn_once(name, f"is not recorded: {reason}")
+
+    def warn_once(self, name: StreamName, message: str) -> None:
+        """Warn about a stream, unless that has been done."""
+        if name not in self._warned:
+            self._warned.add(name)
+            warn(f"{name} {message}")
+
+    def projected_bytes(self, first_update: int, updates: int, total_updates: int) -> int:
+        """Estimate what training will record in all, from what it has recorded so far."""
+        size = 0
+        for stream, rule in self._streams:
+            if stream.name.stage != "train" or not rule:
+                continue
+            if not rule.settings.window and rule.settings.first_batches is None:
+                so_far = schedule.times_due(rule.settings, first_update, updates)
+                in_all = schedule.times_due(
+                    rule.settings, first_update, max(total_updates, updates)
+                )
+                size += stream.recorded_bytes * in_all // max(1, so_far)
+        return size
+
+    def warn_of_missing(self, stages: Sequence[str], resumed: bool) -> None:
+        """Warn of the streams that have no record. `stages` should have had steps."""
+        self._warn_of_replaced_layers()
+        known = [*(stream.name for stream, _ in self._streams), *self._warned]
+        recorded = {covered for name in known for covered in _covered_by(name)}
+        by_reason: dict[str, dict[str, None]] = defaultdict(dict)
+        for name, reason in self._expected(stages, resumed):
+            if name not in recorded:
+                by_reason[self._skip_reasons.get(name, reason)][str(name)] = None
+        for reason, names in by_reason.items():
+            shown = ", ".join(list(names)[:_NAMES_SHOWN])
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            warn(f"No record of {shown}{more}: {reason}")
+
+    def _expected(self, stages: Sequence[str], resumed: bool) -> Iterator[tuple[StreamName, str]]:
+        """Yield each selected stream, with the likeliest reason for it to have no record."""
+        ran = {stage for stage, _ in self._steps}
+        was_due = {(s, rule) for (s, _), active in self._steps.items() for rule in active.rules}
+        for rule in self._plan.rules:
+            if not rule.on_this_rank:
+                continue
+            for stage in rule.stages:
+                if (stage, rule) in was_due:
+                    general = None
+                elif resumed:  # an earlier attempt may have had its turn
+                    continue
+                elif stage in ran:
+                    general = f"the schedule ({schedule.describe(rule.settings)}) was never due"
+                elif stage in stages and (rule.settings.stages or not ran):
+                    general = f"no {stage} step ran"
+                else:
+                    continue
+                for kind in rule.settings.record:
+                    reason = general or _REASONS.get(kind, _NEVER_CALLED)
+                    for name in self._names(rule, kind):
+                        yield StreamName(stage, kind, name), reason
+
+    def _names(self, rule: ResolvedRule, kind: str) -> Sequence[str]:
+        if kind in ACTIVATION_KINDS:
+            suffixes = [f"@{path}" for path in rule.paths(kind)] or [""]
+            return [layer + suffix for layer in rule.hooked for suffix in suffixes]
+        if kind == "batch":
+            return rule.paths(kind) or ["*"]
+        if kind in ("loss", "custom", "rng"):
+            return ["loss" if kind == "loss" else "*"]
+        if not rule.writes_replicas:
+            return []
+        if kind != "param_grad":
+            return ["*"]
+        first_names: dict[object, str] = {}
+        for name, parameter in self._plan.layers.parameters():
+            if rule.selection.covers(name):
+                first_names.setdefault(parameter, name)
+        return list(first_names.values()) or ["*"]
+
+    def _warn_of_replaced_layers(self) -> None:
+        plan, now = self._plan, Layers(self._plan.layers.root).by_name
+        hooked = dict.fromkeys(name for r in plan.rules if r.on_this_rank for name in r.hooked)
+        gone = [name for name in hooked if name != ROOT and now.get(name) is not plan.module(name)]
+        if gone:
+            more = f" (and {len(gone) - 1} more)" if len(gone) > 1 else ""
+            warn(
+                f"The layer {gone[0]!r}{more} was replaced while recording, and its streams are of "
+                "the old one alone: change the model before recording starts, as in configure_model"
+            )
+
+
+def _covered_by(stream: StreamName) -> list[StreamName]:
+    """List all that a stream's records answer for: its kind, its layer, and paths above it."""
+    name = stream.name
+    start = 0 if stream.kind == "batch" else name.find("@")
+    cuts = [i for i, letter in enumerate(name) if letter in ".@" and 0 <= start <= i]
+    heads = ["*", name, *(name[:cut] for cut in cuts)]
+    return [StreamName(stream.stage, stream.kind, head) for head in heads]
