@@ -60,9 +60,15 @@ class Recording:
             self._print_start()
         self._opened_at = time.monotonic()
 
-    def checkpoint(self) -> Progress:
-        """Commit all that a resume from here would not run again, and return where it starts."""
-        progress = self.session.checkpoint()
+    def checkpoint(self, step_is_done: bool = False) -> Progress:
+        """Commit all that a resume from here would not run again, and return where it starts.
+
+        A signal handler may call this at any moment. `step_is_done` says that the step under way
+        counts as finished, though the session has yet to hear of it.
+        """
+        progress = self.session.progress(step_is_done)
+        if (step_is_done or not self.session.in_step) and not self.writer.is_interrupted():
+            self.session.end_step()
         self.writer.flush()
         return progress
 

@@ -14,7 +14,6 @@ from lightning_tap.config.settings import TapSettings
 from lightning_tap.format.index import UNKNOWN, Position
 from lightning_tap.recording import Recording
 from lightning_tap.write.opening import ResumeInfo
-from lightning_tap.write.stats import Stats
 
 
 class TrainerCall:
@@ -43,17 +42,11 @@ class TrainerCall:
         self._batches_done = 0
         self._total_updates = 0
         self._undo = UndoStack()
-        self._has_opened = False
 
     @property
     def is_sanity_check(self) -> bool:
         """Whether the trainer is running its sanity check, of which nothing is recorded."""
         return bool(self._trainer.sanity_checking)
-
-    @property
-    def stats(self) -> Stats:
-        """What recording has cost so far."""
-        return self.recording.writer.stats if self._has_opened else Stats()
 
     def open(self) -> None:
         """Open the run, and hook the model and the trainer. After an error, `close` undoes it."""
@@ -64,7 +57,6 @@ class TrainerCall:
         for stage in self._stages:
             method = trainers.STEP_METHODS[stage]
             patch_method(self._undo, trainer.strategy, method, self._around_step)
-        self._has_opened = True
 
     def begin_step(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         """Begin a step, unless it belongs to the sanity check."""
@@ -119,23 +111,20 @@ class TrainerCall:
 
     def checkpoint(self) -> Progress:
         """Commit all that a resume from here would not run again."""
-        if not self._has_opened:
-            return self.session.checkpoint()
-        self._end_step_if_done()
-        return self.recording.checkpoint()
+        return self.recording.checkpoint(self._step_is_done())
 
     def close(self, failed: bool) -> None:
         """Unhook the trainer and the model, and commit. It is safe to repeat."""
         try:
             self._undo.close()
-            self._end_step_if_done()
+            if self._step_is_done():
+                self.session.end_step()
         finally:
             self.recording.close(failed)
         if not failed:  # so that the run is whole when the call returns, on whichever rank
             self._trainer.strategy.barrier()
 
-    def _end_step_if_done(self) -> None:
+    def _step_is_done(self) -> bool:
         # A callback before this one may save or raise after the batch, in its on_train_batch_end.
-        done = lightning_api.batches_done(self._trainer) > self._batches_done
-        if done and self.session.stage == "train":
-            self.session.end_step()
+        is_done = lightning_api.batches_done(self._trainer) > self._batches_done
+        return is_done and self.session.stage == "train"

@@ -134,7 +134,7 @@ class ActivationTap(_Callback):
     @property
     def stats(self) -> Stats:
         """Bytes recorded and written, seconds waited, and peak memory, of the latest call."""
-        return self._call.stats if self._call else self._stats
+        return self._call.recording.writer.stats if self._call else self._stats
 
     def plan(self, model: torch.nn.Module, batch: Any = None, *, steps: int = 1000) -> Preview:
         """Print and return what would be recorded, from a dry run on a copy of the model.
@@ -231,7 +231,7 @@ class ActivationTap(_Callback):
             try:
                 call.close(failed)
             finally:
-                self._stats = call.stats
+                self._stats = call.recording.writer.stats
                 if failed:
                     self._forget_call()
         self._forget_call()

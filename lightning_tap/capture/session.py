@@ -33,7 +33,7 @@ class Session:
     """Hooks a model, is told of each step, and moves `progress` on.
 
     Making one changes nothing; `attach` does, and `close` undoes it. A signal handler may ask for
-    `checkpoint` or end the step between any two lines, so each change to `progress` is one
+    `progress` or end the step between any two lines, so each change to the progress is one
     assignment of an absolute number, and `end_step` can be entered again while it runs.
     """
 
@@ -111,13 +111,16 @@ class Session:
         if stage == "train":
             self._next_update = count
 
-    def checkpoint(self) -> Progress:
-        """Return what a resume goes on from: the step under way if there is one, or the next."""
-        counts = dict(self._progress.counts)
-        if not self.in_step:
-            self.end_step()  # one that this call has interrupted
+    def progress(self, step_is_done: bool = False) -> Progress:
+        """Return what a resume goes on from: the step under way if it is not done, or the next."""
+        steps, counts = dict(self._progress.steps), dict(self._progress.counts)
+        if step_is_done or not self.in_step:
             counts["train"] = self._next_update
-        return replace(self._progress, steps=dict(self._progress.steps), counts=counts)
+        if step_is_done and self.in_step:
+            steps[self.stage] = self._step + 1
+            if self._counts_steps:
+                counts["train"] = self._progress.counts["train"] + 1
+        return replace(self._progress, steps=steps, counts=counts)
 
     def begin_step(self, stage: str, position: Position, batch_idx: int) -> None:
         """Begin the stage's next step."""
