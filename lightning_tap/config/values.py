@@ -106,7 +106,7 @@ def _pattern(text: str) -> str:
         try:
             re.compile(rest)
         except re.error as error:
-            raise ValueError(f"mend the regular expression: {error}") from None
+            raise ValueError(f"fix the regular expression: {error}") from None
     return f"{prefix}:{rest.strip()}"
 
 

@@ -4,7 +4,7 @@ Scalars are taken as text and given their type by the setting, because YAML's ow
 traps here: it reads `off` as false, `010` as 8 and `1e3` as text.
 """
 
-import codecs
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,8 +20,8 @@ from lightning_tap.config.settings import (
 from lightning_tap.config.values import plain_word
 from lightning_tap.errors import ConfigError
 
-_LIMIT = 1_000_000
-_DEPTH = 20
+_MAX_BYTES = 1_000_000
+_MAX_DEPTH = 20
 _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = {_TAG + t for t in ("str", "int", "float", "bool", "null", "timestamp", "value")}
 _NAME_KEYS = {"layers", "exclude", "tensors"}
@@ -81,19 +81,13 @@ class _Reader:
     def _text(self) -> str:
         try:
             with self._file.expanduser().open("rb") as file:
-                raw = file.read(_LIMIT + 1)
+                raw = file.read(_MAX_BYTES + 1)
         except OSError as error:
             raise ConfigError(f"{self._file}: {error.strerror}: give a YAML file's path") from None
-        if len(raw) > _LIMIT:
+        if len(raw) > _MAX_BYTES:
             raise ConfigError(f"{self._file} is over 1 MB: give a settings file, with globs")
-        if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            encoding = "utf-32"
-        elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        else:
-            encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(raw[:2].find(0), "utf-8-sig")
         try:
-            return raw.decode(encoding)
+            return raw.decode(json.detect_encoding(raw))  # YAML allows the encodings of JSON
         except UnicodeDecodeError as error:
             line = raw.count(b"\n", 0, error.start)
             raise self._error(line, "unknown encoding: save the file as UTF-8") from None
@@ -106,16 +100,16 @@ class _Reader:
         line = mark.line if mark else 0
         problem = " ".join(filter(None, (error.context, error.problem)))
         if "alias" in problem:
-            mend = 'a leading * starts an alias in YAML: quote the pattern, as in "*.mlp"'
+            hint = 'a leading * starts an alias in YAML: quote the pattern, as in "*.mlp"'
         elif "\t" in "".join(text.splitlines()[line : line + 1]):
-            mend = "YAML takes no tabs: write spaces"
+            hint = "YAML takes no tabs: write spaces"
         elif "```" in text:
-            mend = "the file has a Markdown fence: take out the lines with ```"
-        elif (place := text.find("\N{NO-BREAK SPACE}")) >= 0:
-            line, mend = text.count("\n", 0, place), "a no-break space: write a plain one"
+            hint = "the file has a Markdown fence: take out the lines with ```"
+        elif (position := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            line, hint = text.count("\n", 0, position), "a no-break space: write a plain one"
         else:
-            mend = f"{problem}: check the indentation, and quote values with special characters"
-        return self._error(line, mend)
+            hint = f"{problem}: check the indentation, and quote values with special characters"
+        return self._error(line, hint)
 
     def _value(self, node: yaml.Node, key: KeyPath) -> Any:
         line = node.start_mark.line
@@ -158,7 +152,7 @@ class _Reader:
     def _count(self, node: yaml.Node, depth: int) -> None:
         # An alias costs its size at each use, and one inside its own anchor has no end.
         self._size += 8 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
-        if self._size > _LIMIT or depth > _DEPTH:
+        if self._size > _MAX_BYTES or depth > _MAX_DEPTH:
             raise self._error(
                 node.start_mark.line, "the file expands past 1 MB: write it with fewer aliases"
             )

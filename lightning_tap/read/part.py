@@ -63,6 +63,10 @@ class StoredPart:
         facts = self.store, self.stream, self.path, self.entry, self.last_step, self._strict
         return StoredPart, facts
 
+    def up_to(self, last_step: int) -> "StoredPart":
+        """Return the same part with another last step to show, and none of its files read."""
+        return StoredPart(self.store, self.stream, self.path, self.entry, last_step, self._strict)
+
     @_CachedProperty
     def info(self) -> PartInfo:
         """The part's attributes."""

@@ -41,13 +41,14 @@ class RunReader:
     ) -> None:
         self.store = store
         self.path = store.path
-        self._attempt, self._strict, self._incomplete = attempt, strict, incomplete
+        self._attempt, self._strict, self.shows_incomplete = attempt, strict, incomplete
         self.refresh()
 
     def refresh(self) -> None:
         """Read the root and the markers again."""
-        self.view = take_view(self.store, self._attempt, self._strict, self._incomplete)
+        self.view = take_view(self.store, self._attempt, self._strict, self.shows_incomplete)
         self._records: dict[str, Records] = {}
+        self._tied: dict[str, dict[str, str]] = {}
         self._sorted_names: list[str] | None = None
 
     @property
@@ -93,7 +94,8 @@ class RunReader:
 
     def __getitem__(self, name: str) -> Stream:
         if name not in self:
-            if not (stored_as := self.tied_stream(name)):
+            stage, is_state, _ = str(name).partition("/state_dict/")
+            if not (stored_as := is_state and self.tied_streams(stage).get(name)):
                 raise self._no_such_stream(name)
             name = stored_as
         return Stream(name, self.records)
@@ -104,15 +106,17 @@ class RunReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self.streams)
 
-    def match(self, patterns: str | Collection[str] | None) -> list[str]:
+    def match(
+        self, patterns: str | Collection[str] | None, also: Collection[str] = ()
+    ) -> list[str]:
         """Return the streams that have these names or match these globs, or all for None.
 
-        A `*` stands for any text, dots and slashes included.
+        A `*` stands for any text, dots and slashes included. `also` has more names to match.
 
         Raises:
             NotRecordedError: A pattern matches nothing.
         """
-        streams = self.streams
+        streams = [*self.streams, *also]
         if patterns is None:
             return streams
         if isinstance(patterns, str) or not isinstance(patterns, Collection):
@@ -157,29 +161,32 @@ class RunReader:
 
     def withheld_steps(self, stage: str) -> Sequence[int]:
         """Return the steps that are hidden because some ranks lack them."""
-        return () if self._incomplete else self.view.incomplete_steps.get(stage, ())
+        return () if self.shows_incomplete else self.view.incomplete_steps.get(stage, ())
 
     def structures(self, kind: str, stage: str) -> list[Stream]:
         """Return the hidden streams that say how a kind's records nest, the preferred one first."""
         names = (f"{stage}/{STRUCTURE}/{kind}{suffix}" for suffix in (IN_WINDOW, ""))
         return [self[name] for name in names if name in self]
 
-    def tied_stream(self, name: str) -> str | None:
-        """Find the stream that holds a tied tensor, which is stored under its first key alone."""
-        stage, is_state, key = str(name).partition("/state_dict/")
-        if not is_state:
-            return None
-        for structure in self.structures("state_dict", stage):
-            records = self.records(structure.name)
-            references = tagged.loads(records.array(len(records) - 1).tobytes())
-            if isinstance(reference := references.get(key), tagged.Reference):
-                return reference.stream
-        return None
+    def tied_streams(self, stage: str) -> dict[str, str]:
+        """Map each further name of a tied tensor to its stream, which is that of its first key."""
+        if stage not in self._tied:
+            found = {}
+            for structure in reversed(self.structures("state_dict", stage)):
+                records = self.scan(structure.name)
+                for key, reference in tagged.loads(
+                    records.array(len(records) - 1).tobytes()
+                ).items():
+                    name = f"{stage}/state_dict/{key}"
+                    if name not in self and reference.stream in self:
+                        found[name] = reference.stream
+            self._tied[stage] = found
+        return self._tied[stage]
 
     def _load(self, name: str, parts: Sequence[StoredPart]) -> Records:
         stage = parts[0].stream.stage
         partial_steps = self.view.partial_steps.get(stage, ())
-        return Records.of(name, parts, partial_steps, self.withheld_steps(stage))
+        return Records.of(name, parts, partial_steps, self.withheld_steps(stage), self.view.removed)
 
     def _recorded_in(self, stage: str, span: range) -> list[int]:
         """List the steps in a range at which the last attempt has committed any record."""
@@ -196,6 +203,8 @@ class RunReader:
         return f"the nearest are {nearest(str(name), streams)}" if streams else "it has none yet"
 
     def _no_such_stream(self, name: str) -> NotRecordedError:
+        if name in self.view.removed:
+            return NotRecordedError(f"{name} was removed from {self.path}, or not copied to it")
         hidden = {part.stream for part in self.view.hidden_parts}
         if any(str(stream) == name and self.withheld_steps(stream.stage) for stream in hidden):
             hint = INCOMPLETE

@@ -1,8 +1,8 @@
 """A stream's records in one table, and their values."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,8 @@ class Records:
     partial_steps: Sequence[int] = ()
     withheld_steps: Sequence[int] = ()
     """Those that are hidden since some ranks lack them."""
+    removed: Mapping[str, int] = field(default_factory=dict)
+    """As `View.removed`."""
 
     @classmethod
     def of(
@@ -39,6 +41,7 @@ class Records:
         parts: Sequence[StoredPart],
         partial_steps: Sequence[int] = (),
         withheld_steps: Sequence[int] = (),
+        removed: Mapping[str, int] | None = None,
     ) -> "Records":
         """Gather the parts' indexes."""
         load_each(parts, "committed")
@@ -53,12 +56,18 @@ class Records:
         owners = np.repeat(np.arange(len(parts)), counts)
         order = np.lexsort([table[key] for key in _ORDER[::-1]])
         table = plain[order].view(dtype).reshape(-1)  # structured arrays are slow to reorder
-        return cls(name, parts, table, owners[order], partial_steps, withheld_steps)
+        return cls(name, parts, table, owners[order], partial_steps, withheld_steps, removed or {})
 
     def __getitem__(self, which: Any) -> "Records":
         table, owners = self.table[which], self.owners[which]
         return Records(
-            self.name, self.parts, table, owners, self.partial_steps, self.withheld_steps
+            self.name,
+            self.parts,
+            table,
+            owners,
+            self.partial_steps,
+            self.withheld_steps,
+            self.removed,
         )
 
     def __len__(self) -> int:
@@ -112,6 +121,10 @@ class Records:
     def offset(self, index: int) -> int:
         """Return the element of its part at which a record starts."""
         return int(self.table["start"][index]) * math.prod(self.part(index).row_shape)
+
+    def refers_to_removed(self, index: int, name: str) -> bool:
+        """Say whether a stream that a record names has been removed since, or was not copied."""
+        return name in self.removed and bool(self.table["attempt"][index] < self.removed[name])
 
     def where(self, index: int) -> str:
         """Name a record, for a message."""

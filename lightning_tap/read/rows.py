@@ -32,18 +32,21 @@ class Extent(NamedTuple):
 class RowMap:
     """Says where each row lies when some records are laid end to end.
 
-    `row_shape` is any number of trailing axes that the parts have in common. A record of a shard
-    stands for the whole tensor.
+    `row_shape` is any number of trailing axes that the parts have in common. With `whole_tensors`,
+    the record of a shard stands for the whole tensor, and else for itself.
     """
 
-    def __init__(self, records: Records, row_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, records: Records, row_shape: tuple[int, ...], whole_tensors: bool = False
+    ) -> None:
         self.records, self.row_shape, self.row_size = records, row_shape, math.prod(row_shape)
         table, owners = records.table, records.owners
         # For each part: rows in a stored row, elements in a stored row, and rows of a whole tensor.
         facts = np.zeros((len(records.parts), 3), np.int64)
         for owner in np.unique(owners).tolist():
             part = records.parts[owner]
-            shape, shard = _whole_row_shape(part), part.info.shard
+            shard = part.info.shard if whole_tensors else None
+            shape = _whole_row_shape(part) if shard else part.row_shape
             whole = math.prod(shard.global_shape[: part.info.folded]) if shard else -1
             split = math.prod(shape[: len(shape) - len(row_shape)])
             facts[owner] = split, math.prod(part.row_shape), whole
@@ -72,7 +75,7 @@ class RowMap:
         return range(first, int(self._extent_bounds.searchsorted(stop, "left")))
 
     def extents(self, start: int, stop: int) -> Iterator[Extent]:
-        """Cut a range of rows, none of which is sharded, into the fewest extents."""
+        """Cut a range of rows, none of a whole sharded tensor, into the fewest extents."""
         for number in self.extent_numbers(start, stop):
             index = self._extent_records[number]
             first, end = self._extent_bounds[number : number + 2].tolist()
@@ -83,7 +86,7 @@ class RowMap:
     def read(
         self, start: int, stop: int, dtype: np.dtype[Any], cache: ChunkCache = SHARED_CACHE
     ) -> NDArray[Any]:
-        """Return a range of whole rows, none of which is sharded."""
+        """Return a range of whole rows, none of a whole sharded tensor."""
         out, plan = np.empty((stop - start, *self.row_shape), dtype), ReadPlan(cache)
         for part, offset, low, high in self.extents(start, stop):
             plan.add_range(part, offset, out[low - start : high - start].reshape(-1))
@@ -132,7 +135,7 @@ class Rows:
             records = records[shown]
         self.row_shape = _common_end([_whole_row_shape(part) for part in parts])
         self.dtype = np.result_type(*(part.data.dtype for part in parts))
-        self.map = RowMap(records, self.row_shape)
+        self.map = RowMap(records, self.row_shape, whole_tensors=True)
         self._has_shards = bool(self.map.is_shard.any())
 
     def __len__(self) -> int:

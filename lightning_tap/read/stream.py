@@ -202,6 +202,8 @@ class Stream:
         values: dict[str, Any] = {}  # tied tensors come as one
 
         def record(name: str) -> Any:
+            if found.refers_to_removed(index, name):
+                return None
             if name not in values:
                 other = sibling(self, name)
                 rank = own_rank if other._records.parts[0].info.layout == "batch" else None

@@ -7,6 +7,8 @@ from lightning_tap.format import tagged
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.stream import Stream, no_such_step, records_of
 
+_GONE = "was removed from the run, or not copied to it"
+
 
 def structure_at(reader: RunReader, kind: str, stage: str, step: int) -> Stream:
     """Return the hidden stream whose record of a step says how a kind's records nest."""
@@ -21,7 +23,16 @@ def structure_at(reader: RunReader, kind: str, stage: str, step: int) -> Stream:
 
 def state_dict(reader: RunReader, step: int, stage: str = "train") -> dict[str, Any]:
     """Rebuild the model's `state_dict`."""
-    return dict(structure_at(reader, "state_dict", stage, step).tensor(step))
+    structure = structure_at(reader, "state_dict", stage, step)
+    state = dict(structure.tensor(step))
+    if reader.view.removed and state:
+        records = records_of(structure).at(step)
+        for key, reference in tagged.loads(records.array(0).tobytes()).items():
+            if records.refers_to_removed(0, reference.stream):
+                del state[key]
+        if not state:
+            raise NotRecordedError(f"the state_dict of step {step} {_GONE}")
+    return state
 
 
 def batch(reader: RunReader, step: int, rank: int | None = None, stage: str = "train") -> Any:
@@ -63,5 +74,9 @@ def _optimizer_references(reader: RunReader, step: int) -> Any:
 
 def _resolve(reader: RunReader, tree: Any, step: int) -> Any:
     if isinstance(tree, tagged.Reference):
+        if tree.stream in reader.view.removed and not (
+            tree.stream in reader and len(reader.records(tree.stream).at(step))
+        ):
+            raise NotRecordedError(f"the optimizer's state needs {tree.stream}, which {_GONE}")
         return reader[tree.stream].tensor(step)
     return {key: _resolve(reader, branch, step) for key, branch in tree.items()}

@@ -1,15 +1,23 @@
 """What a run shows at one moment. It comes from the root and the markers alone."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_tap.errors import ConfigError, DamageError, TapError
+from lightning_tap.format import nodes
 from lightning_tap.format.attempts import Root, read_markers, read_root, shown_steps, whole_steps
 from lightning_tap.format.markers import Marker
 from lightning_tap.format.names import StreamName, split_part_path
 from lightning_tap.read.part import StoredPart
-from lightning_tap.store import Store
+from lightning_tap.store import TEMPORARY, Store
+
+REMOVED = "removed"
+"""The key in the first marker's `extra` for what `View.removed` holds."""
+
+UNFINISHED_COPY = f"copy{TEMPORARY}"
+"""The file that marks the target of a copy until that is complete."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,8 @@ class View:
     incomplete_steps: dict[str, range]
     """Those that only some of the last attempt's ranks have committed."""
     triggers: list[dict[str, Any]]
+    removed: Mapping[str, int]
+    """For each stream that was removed or left out of a copy, the run's attempts at that time."""
 
     def all_parts(self) -> list[StoredPart]:
         """List the parts that were committed, the hidden ones too."""
@@ -42,6 +52,7 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
             )
         root = Root(root.run_id, root.attempts[: attempt + 1])
     markers = read_markers(store, root)
+    removed = markers[0][0].extra.get(REMOVED, {}) if markers else {}
     parts: dict[str, list[StoredPart]] = defaultdict(list)
     hidden: list[StoredPart] = []
     partial: dict[str, set[int]] = defaultdict(set)
@@ -52,6 +63,8 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
             shown = marker.steps if incomplete and ranks is markers[-1] else whole
             for path, entry in marker.parts.items():
                 name = _stream_of(store, path)
+                if marker.attempt < removed.get(str(name), 0):
+                    continue
                 part = StoredPart(store, name, path, entry, shown.get(name.stage, -1), strict)
                 (parts[str(name)] if entry.first_step <= part.last_step else hidden).append(part)
             for stage, steps in marker.partial.items():
@@ -63,7 +76,7 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
             ]
     by_stage = {stage: sorted(steps) for stage, steps in partial.items() if steps}
     lagging = _incomplete(markers[-1]) if markers else {}
-    return View(root, markers, dict(parts), hidden, by_stage, lagging, triggers)
+    return View(root, markers, dict(parts), hidden, by_stage, lagging, triggers, removed)
 
 
 def _incomplete(ranks: list[Marker]) -> dict[str, range]:
@@ -87,10 +100,19 @@ def _root(store: Store) -> Root:
     try:
         root = read_root(store)
         inside = [] if root else store.children()
+    except DamageError:
+        if UNFINISHED_COPY not in (inside := store.children()) or nodes.METADATA in inside:
+            raise
+        root = None
     except NotADirectoryError:
         raise TapError(f"{store.path} is a file, but a lightning-tap run is a folder") from None
     if root:
         return root
+    if UNFINISHED_COPY in inside:
+        raise TapError(
+            f"{store.path} is a copy that was interrupted, or is still being made: wait for it, "
+            "or copy the run to this path again"
+        )
     if not inside:
         raise TapError(f"There is no run at {store.path}: it is empty or doesn't exist")
     runs = [name for name in inside if name.endswith(".zarr")]

@@ -28,7 +28,7 @@ from lightning_tap.config.settings import Rule, TapSettings, tap_settings
         ({"record": "output"}, "recording 'output' needs layers"),
         ({"layers": 1.10}, "layers=1.1: put the name in quotes"),
         ({"layers": int}, "write 'type:int'"),
-        ({"layers": "re:("}, "mend the regular expression"),
+        ({"layers": "re:("}, "fix the regular expression"),
         ({"layers": "a", "every": 0}, "every=0: .*greater than or equal to 1"),
         ({"layers": "a", "every": 1.5}, "every=1.5: write a whole number"),
         ({"layers": "a", "every": True}, "every=True: write a whole number"),

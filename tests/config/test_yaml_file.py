@@ -32,6 +32,7 @@ SPELLINGS = {
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
+    **{name: CLEAN.encode(name) for name in ("utf-16-le", "utf-32", "utf-32-le", "utf-32-be")},
     "letter case": CLEAN.replace("every", "EVERY")
     .replace("output_grad", "Output_Grad")
     .replace("rules", "Rules")
