@@ -29,6 +29,8 @@ from rig.trace import overlap
 RATES = (0.25e9, 1e9, 4e9)
 TARGET = 1.03  # step time against no recording, as long as storage keeps up
 MOST_SECONDS = 480
+KEEPS_UP = 0.005  # the share of the steady time that training may wait for storage
+LONGEST_DRAIN = 1.25  # and the time until all is stored, against no recording
 ALWAYS = (ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED)
 # In the order in which they get their first turn. If time runs out, the last ones have none.
 WAYS = dict.fromkeys(ALWAYS) | {"blocking .cpu() in the hook": ways.BlockingCpu} | ways.WAYS
@@ -39,7 +41,7 @@ JOBS = {
     "cpu": Job(2, 32, 64, 2, 5, dtype=torch.bfloat16),
 }
 LIMITS = {  # a rate's factor, and the most seconds and bytes of one way's turn
-    "cuda": (1, 3.0, 4e9),
+    "cuda": (1, 2.5, 4e9),
     "cpu": (0.002, 0.1, 1e6),
 }
 
@@ -53,7 +55,8 @@ def job_for(base, step_seconds, rate, seconds):
     count = min(len(narrow), max(1, round(wanted)))
     chosen = tuple(narrow[:: len(narrow) // count][:count])
     steps = max(2 * every, round(seconds / step_seconds))
-    return replace(base, chosen=chosen, every=every, steps=steps)
+    warm_up = every * max(2, steps // every // 3)  # until the streams and the buffers are made
+    return replace(base, chosen=chosen, every=every, steps=warm_up + steps, warm_up=warm_up)
 
 
 def report(job, timings, recorded, verdicts):
@@ -72,12 +75,18 @@ def report(job, timings, recorded, verdicts):
         for label, own in timings.items()
         if own
     ]
-    show(title, ["way", "the steps, against no recording", "until all is stored", "rounds"], rows)
+    show(title, ["way", "steady steps, against no recording", "until all is stored", "rounds"], rows)
     if left_out := [label for label, own in timings.items() if not own]:
         print(f"No time was left for {', '.join(left_out)}: raise --seconds")
-    verdicts.note("The tap's steps", ratios(timings[ways.TAP], plain, "loop"), TARGET, digits=3)
-    waits = spread(timing.waited for timing in timings[ways.TAP].values())
-    print(f"Seconds for which they waited for the workers: {waits}")
+    steady = ratios(timings[ways.TAP], plain, "loop")
+    waits = [timing.waited / timing.loop for timing in timings[ways.TAP].values()]
+    drains = ratios(timings[ways.TAP], plain)
+    print(f"Share of the time that the tap waited for storage: {spread(waits, 3)}")
+    # Buffers can hide slow storage for a whole turn, but then the backlog takes long to write.
+    if statistics.median(waits) <= KEEPS_UP and statistics.median(drains) <= LONGEST_DRAIN:
+        verdicts.note("The tap's steps", steady, TARGET, digits=3)
+    else:
+        print(f"The tap's steps: {spread(steady, 3)}; not judged, since storage doesn't keep up")
 
 
 def write_trace(job, file, where):

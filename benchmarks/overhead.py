@@ -4,7 +4,7 @@
 
 A small transformer trains on one thread. Every way stores the same tensors: the outputs of its
 layers and their gradients. The ways take turns in each round, and a way's clock stops when its last
-byte is with the file system. Then every tensor that it stored is checked. The exit status is 1 if a
+byte is synced to the disk. Then every tensor that it stored is checked. The exit status is 1 if a
 target is missed.
 """
 

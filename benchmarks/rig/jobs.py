@@ -55,6 +55,8 @@ class Job:
     chosen: tuple[str, ...] = ()
     every: int = 1
     learning_rate: float = 1e-4
+    warm_up: int = 0
+    """How many of the steps come before the steady state."""
 
     @property
     def layers(self):

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import statistics
 import tempfile
 import time
@@ -18,16 +19,24 @@ from rig.ways import Hooks
 
 class Timing(NamedTuple):
     loop: float
-    """Seconds from before the way is made to the end of the last step."""
+    """Seconds for the steps after the job's warm-up, which leaves out opening and allocating."""
     total: float
-    """And on to the moment that its last byte is with the file system."""
+    """Seconds from before the way is made until all its bytes are synced to the disk."""
     stored_bytes: int
     waited: float
-    """Seconds for which a tap made training wait for memory."""
+    """Of the seconds of `loop`, those for which a tap made training wait for storage."""
 
 
 def bytes_in(folder):
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def sync_files(folder):
+    """Sync the files and folders of a way that leaves its bytes in the page cache."""
+    for path in folder.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
 
 
 def train_step(way, model, optimizer, text):
@@ -45,13 +54,19 @@ def train(job, make_way, folder):
     job.synchronize()
     start = time.perf_counter()
     way = make_way(job, model, folder)
-    for text in batches:
+    for text in batches[: job.warm_up]:
         train_step(way, model, optimizer, text)
     job.synchronize()
-    loop = time.perf_counter() - start
+    steady, waited = time.perf_counter(), way.storage_wait_seconds()
+    for text in batches[job.warm_up :]:
+        train_step(way, model, optimizer, text)
+    job.synchronize()
+    loop, waited = time.perf_counter() - steady, way.storage_wait_seconds() - waited
     way.close()
+    if folder and not way.syncs:
+        sync_files(folder)
     total = time.perf_counter() - start
-    return way, Timing(loop, total, bytes_in(folder) if folder else 0, way.waited)
+    return way, Timing(loop, total, bytes_in(folder) if folder else 0, waited)
 
 
 class Witness(Hooks):

@@ -21,7 +21,7 @@ class NoRecording:
     """A way is made, sees each step, and is closed. If it stores, `read` gives a tensor back."""
 
     read = None
-    waited = 0.0
+    syncs = False
 
     def __init__(self, job, model, folder):
         self.job, self.folder = job, folder
@@ -32,6 +32,9 @@ class NoRecording:
 
     def note(self, loss):
         pass
+
+    def storage_wait_seconds(self):
+        return 0.0
 
     def close(self):
         pass
@@ -211,6 +214,7 @@ class TensorStore(Hooks):
 
 class Tap(NoRecording):
     settings = ()
+    syncs = True
 
     def __init__(self, job, model, folder):
         super().__init__(job, model, folder)
@@ -221,7 +225,9 @@ class Tap(NoRecording):
 
     def close(self):
         self.recorder.close()
-        self.waited = self.recorder.stats.wait_seconds
+
+    def storage_wait_seconds(self):
+        return self.recorder.stats.storage_wait_seconds
 
     def read(self, name, number):
         self.run = self.run or open_run(self.folder / "run.zarr")
