@@ -75,7 +75,9 @@ def report(job, timings, recorded, verdicts):
         for label, own in timings.items()
         if own
     ]
-    show(title, ["way", "steady steps, against no recording", "until all is stored", "rounds"], rows)
+    show(
+        title, ["way", "steady steps, against no recording", "until all is stored", "rounds"], rows
+    )
     if left_out := [label for label, own in timings.items() if not own]:
         print(f"No time was left for {', '.join(left_out)}: raise --seconds")
     steady = ratios(timings[ways.TAP], plain, "loop")

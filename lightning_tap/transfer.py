@@ -48,6 +48,7 @@ Forms = Mapping[Any, tuple[torch.dtype, tuple[int, ...]]]
 """For each key of a batch, its dtype and the shape of one row."""
 
 _RELAXED_CAPTURE = 2
+_MOST_VIEWS = 4096  # of one buffer; with shapes that vary, few serve twice
 
 
 class Cuda:
@@ -181,14 +182,18 @@ class DeviceBuffer:
         # segment, which the next step needs whole. Memory from inference mode would be read-only.
         with torch.inference_mode(False):
             self.memory = cuda.allocate_on(size, self._side)
-        self.views: dict[torch.dtype, Tensor] = {}
+        self.views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
         self._allocated = _event_on(cuda, self._side)
         self._writers: list[Any] = []
 
-    def view_as(self, dtype: torch.dtype) -> Tensor:
-        """Return the memory as elements of a dtype, and keep that in `views`."""
-        with torch.inference_mode(False):
-            return self.views.setdefault(dtype, self.memory.view(dtype))
+    def view(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        """Return some of the memory as a tensor, and keep that in `views`."""
+        if len(self.views) >= _MOST_VIEWS:
+            self.views.clear()
+        with torch.inference_mode(False):  # or it could not be written outside that mode
+            raw = self.memory[offset : offset + math.prod(shape) * dtype.itemsize]
+            self.views[offset, dtype, shape] = view = raw.view(dtype).view(shape)
+        return view
 
     def write(self, kernel: Callable[..., None], target: Tensor, *inputs: Tensor | None) -> None:
         """Queue a copy into `target`, which is a view of `memory`."""
@@ -212,13 +217,10 @@ class DeviceBuffer:
         """Return events that have all passed once everything written so far is in the buffer."""
         return [_event_on(self._cuda, stream) for stream in self._writers]  # hazard 2
 
-    def forget_writers(self) -> None:
-        """Start afresh, once the events of `seal` are handed on. Until then it can be repeated."""
+    def download(self, pinned: Tensor) -> Any:
+        """Queue the copy of the first bytes to pinned memory, and return the event for its end."""
         self._writers = []
-
-    def download(self, pinned: Tensor, start: int) -> Any:
-        """Queue the copy of some bytes to pinned memory, and return the event for its end."""
-        self._cuda.copy_to_host(pinned, self.memory[start : start + len(pinned)], self._side)
+        self._cuda.copy_to_host(pinned, self.memory[: len(pinned)], self._side)
         return _event_on(self._cuda, self._side)  # hazard 3
 
 

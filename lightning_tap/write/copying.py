@@ -5,7 +5,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -129,12 +128,6 @@ class BufferedTensor(Destination):
         """Return the numbers of a float32 tensor in one slice, or None if they have not arrived."""
         (only,) = self.slices
         return only.bytes.view(np.float32) if only.filled == only.size else None
-
-
-@lru_cache(maxsize=1024)
-def strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the strides of C order."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def pieces(target: Tensor, source: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,8 +1,8 @@
 """The way from a tensor to host memory: a direct copy, or one through buffers on its GPU.
 
 Training copies a GPU's tensors into a staging buffer. When that is full, and at the end of each
-step, it marks the device with events and hands the batch to the thread `tap-download`. That thread
-takes its jobs in order, so a job behind a batch runs once the batch has reached the host.
+step, it marks the device with events and hands the buffer to the thread `tap-download`. That thread
+takes its jobs in order, so a job behind a buffer runs once the buffer has reached the host.
 
 Ctrl-C can stop the training thread between any two lines. So room is taken before it is written to,
 and `seal` can be begun again from wherever it was left.
@@ -10,6 +10,7 @@ and `seal` can be begun again from wherever it was left.
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,8 +22,9 @@ from torch import Tensor
 
 from lightning_tap import transfer
 from lightning_tap._compat import torch_api
+from lightning_tap.tensors.values import PLAIN_TYPES
 from lightning_tap.write.buffers import BufferPool, MemoryBudget
-from lightning_tap.write.copying import Destination, copy_piece, pieces, strides
+from lightning_tap.write.copying import Destination, copy_piece, pieces
 from lightning_tap.write.threads import Condition, DeviceError, Job, Submit, ThreadGroup, WriteError
 
 Copy = Callable[[Destination, Tensor, Tensor | None], None]
@@ -33,10 +35,9 @@ FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryEr
 DEVICE_FAILURE, STALLED = "device failure", "device stalled"
 
 _ALIGNMENT = 64
-_MOST_QUEUED = 256  # jobs; tiny steps could otherwise run ahead by millions
 _SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.005  # seconds
 _STALL_SECONDS_ON_EXIT = 2.0  # a launcher kills the other ranks five seconds after one has died
-_FOREACH_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
+_FOREACH_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64}
 
 _log = logging.getLogger(__name__)
 
@@ -56,77 +57,83 @@ def device_error(cause: BaseException) -> DeviceError:
 
 @dataclass(slots=True, eq=False)
 class StagedBatch:
-    """A stretch of a staging buffer, with (destination, offset, size) for each thing in it."""
+    """A staging buffer in use, with (destination, offset, size) for each thing in it."""
 
     buffer: transfer.DeviceBuffer
-    start: int
-    stop: int
+    used: int = 0
     contents: list[tuple[Destination, int, int]] = field(default_factory=list)
-    deferred: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
-    """The targets and sources of copies that are yet to be launched."""
+    deferred: dict[torch.dtype, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    """Target, source, target, source and so on, of the copies that are yet to be launched."""
     written: list[Any] = field(default_factory=list)
+    is_downloaded: bool = False
 
 
 class DeviceStager:
     """Training's side of one GPU. Its methods are called under the lock of the step log."""
 
     def __init__(
-        self,
-        cuda: transfer.Cuda,
-        budget: MemoryBudget,
-        downloader: "Downloader",
-        make_room: Job,
+        self, cuda: transfer.Cuda, budget: MemoryBudget, downloader: "Downloader", seal_all: Job
     ) -> None:
         self.defers_copies = False
         self._cuda, self._pool, self._size = cuda, budget.device, budget.staging_size
-        self._downloader, self._make_room = downloader, make_room
-        self._buffer: transfer.DeviceBuffer | None = None
-        self._used = 0
+        self._downloader, self._seal_all = downloader, seal_all
         self._batch: StagedBatch | None = None
         self._unsent: StagedBatch | None = None
 
     def copy(self, destination: Destination, tensor: Tensor, scale: Tensor | None) -> None:
-        """Queue the copy of a tensor into staging buffers, on the current CUDA stream."""
+        """Queue the copy of a tensor into a staging buffer, on the current CUDA stream."""
         if torch_api.dispatch_mode_count():
             with torch_api.disable_dispatch_modes():
                 return self.copy(destination, tensor, scale)
         if self._cuda.is_capturing():
             raise RuntimeError("a CUDA graph is being captured, and its replays can't be seen")
-        source, dtype = tensor.detach(), destination.torch_dtype
-        itemsize, done, total = dtype.itemsize, 0, source.numel()
+        dtype = destination.torch_dtype
+        if not (size := tensor.numel() * dtype.itemsize):
+            return None
+        batch = self._batch or self._start_batch()
+        if (offset := batch.used) + size >= self._size:
+            return self._copy_in_pieces(destination, tensor.detach(), scale)
+        batch.used = offset + size + -size % _ALIGNMENT
+        # Each step starts a buffer afresh, so the same views serve again and again.
+        if (target := batch.buffer.views.get((offset, dtype, tensor.shape))) is None:
+            target = batch.buffer.view(offset, dtype, tensor.shape)
+        if (
+            self.defers_copies
+            and scale is None
+            and tensor.dtype is dtype
+            and dtype in _FOREACH_DTYPES
+            and type(tensor) in PLAIN_TYPES
+            and not tensor.is_neg()
+        ):
+            batch.deferred[dtype] += target, tensor
+        else:
+            batch.buffer.write(copy_piece, target, tensor.detach(), scale)
+        return batch.contents.append((destination, offset, size))
+
+    def _copy_in_pieces(
+        self, destination: Destination, source: Tensor, scale: Tensor | None
+    ) -> None:
+        dtype, done, total = destination.torch_dtype, 0, source.numel()
         while done < total:
             batch = self._batch or self._start_batch()
-            buffer, offset = batch.buffer, self._used
-            count = min(total - done, (self._size - offset) // itemsize)
-            size, first = count * itemsize, offset // itemsize
-            self._used = batch.stop = offset + size + -size % _ALIGNMENT
-            memory = buffer.views.get(dtype)
-            memory = buffer.view_as(dtype) if memory is None else memory
-            if count < total:
-                for target, piece in pieces(memory[first : first + count], source, done):
-                    buffer.write(copy_piece, target, piece, scale)
-            else:
-                shape = source.shape
-                target = memory.as_strided(shape, strides(shape), first)
-                if self.defers_copies and scale is None and _can_batch(source, dtype):
-                    batch.deferred.setdefault(dtype, []).append((target, source))
-                else:
-                    buffer.write(copy_piece, target, source, scale)
-            batch.contents.append((destination, offset, size))
-            done += count
-            if self._used == self._size:
-                self.retire_buffer()
+            offset = batch.used
+            if count := min(total - done, (self._size - offset) // dtype.itemsize):
+                size = count * dtype.itemsize
+                batch.used = offset + size + -size % _ALIGNMENT
+                for target, piece in pieces(
+                    batch.buffer.view(offset, dtype, (count,)), source, done
+                ):
+                    batch.buffer.write(copy_piece, target, piece, scale)
+                batch.contents.append((destination, offset, size))
+                done += count
+            if batch.used == self._size:
+                self.seal()
 
     def _start_batch(self) -> StagedBatch:
         self.seal()
-        if self._used == self._size:
-            self.retire_buffer()
-        if not self._buffer:
-            if not self._pool.has_room(self._size):
-                self._make_room()
-            self._used = 0
-            self._buffer = self._pool.take(self._size, self._allocate, self._cuda)
-        self._batch = StagedBatch(self._buffer, self._used, self._used)
+        if not self._pool.has_room(self._size):
+            self._seal_all()  # half-full buffers of other GPUs would never come back
+        self._batch = StagedBatch(self._pool.take(self._size, self._allocate, self._cuda))
         return self._batch
 
     def _allocate(self, size: int) -> transfer.DeviceBuffer:
@@ -138,40 +145,31 @@ class DeviceStager:
     def launch_deferred(self) -> None:
         """Launch the copies that were held back, with one call for each dtype."""
         for batch in filter(None, (self._unsent, self._batch)):
-            for pairs in batch.deferred.values():
-                with torch_api.disable_dispatch_modes():
-                    batch.buffer.write_many(*map(list, zip(*pairs, strict=True)))
-            batch.deferred = {}
+            try:
+                for tensors in batch.deferred.values():
+                    with torch.inference_mode(), torch_api.disable_dispatch_modes():
+                        batch.buffer.write_many(tensors[::2], tensors[1::2])
+            except Exception as error:  # their records are in the log already
+                raise device_error(error) from error
+            batch.deferred.clear()
 
     def seal(self) -> None:
-        """Send off what has been copied so far. The buffer goes on filling behind it."""
+        """Send off the buffer that is in use, if there is one."""
         if self._batch:
             self._unsent, self._batch = self._batch, None
-        if batch := self._unsent:
+        if (batch := self._unsent) and not batch.written:
+            self.launch_deferred()
             try:
-                self.launch_deferred()
                 batch.written = batch.buffer.seal()
             except Exception as error:
                 raise device_error(error) from error
+        if batch:
             self._downloader.submit(partial(self._downloader.download, self._cuda, batch))
             self._unsent = None
-            batch.buffer.forget_writers()
-
-    def retire_buffer(self) -> None:
-        """Send off the rest of the buffer, and have it go back to the pool."""
-        self.seal()
-        if buffer := self._buffer:
-            self._buffer = None
-            self._downloader.submit(partial(self._pool.give, self._size, buffer, self._cuda))
 
     def close(self) -> None:
         """Let go of the buffer."""
-        self._buffer = self._batch = self._unsent = None
-
-
-def _can_batch(source: Tensor, dtype: torch.dtype) -> bool:
-    is_plain = type(source) is Tensor and not source.is_neg()
-    return is_plain and source.dtype is dtype and dtype in _FOREACH_DTYPES
+        self._batch = self._unsent = None
 
 
 class PinnedBuffer:
@@ -207,7 +205,6 @@ class Downloader:
     def __init__(
         self, budget: MemoryBudget, threads: ThreadGroup, on_trouble: Callable[[str], None]
     ) -> None:
-        self.queued = self.done = 0
         self.submit_always: Submit = threads.start("download")
         self._budget, self._threads, self._on_trouble = budget, threads, on_trouble
         self._pinned: PinnedBuffer | None = None
@@ -216,7 +213,6 @@ class Downloader:
     def submit(self, job: Job) -> None:
         """Queue a job, which is left out if a device fails before its turn."""
         self.submit_always(partial(self._run, job))
-        self.queued += 1
 
     def _run(self, job: Job) -> None:
         threads = self._threads
@@ -226,37 +222,33 @@ class Downloader:
         except DeviceError as error:
             _log.debug("Nothing more can be downloaded", exc_info=True)
             self._on_trouble(DEVICE_FAILURE)
-            threads.device_failure = error
-        with threads.lock:
-            self.done += 1
-            threads.notify()
+            with threads.lock:
+                threads.device_failure = error
+                threads.notify()
 
     def download(self, cuda: transfer.Cuda, batch: StagedBatch) -> None:
         """Copy a batch to pinned memory, and give each destination its bytes."""
-        contents, batch.contents = batch.contents, []  # an interrupt can queue a batch twice
-        if not contents:
+        if batch.is_downloaded:  # an interrupt can queue it twice
             return
-        size, start = batch.stop - batch.start, time.monotonic()
+        batch.is_downloaded, size, start = True, batch.used, time.monotonic()
         try:
             if cuda is not self._cuda:
                 cuda.enter_thread()
                 self._cuda = cuda
-            self.await_events(batch.written)  # hazard 2
+            self._await(batch.written)  # hazard 2
             pinned = self._pinned_with_room(cuda, size)
             target = pinned.memory[pinned.used : pinned.used + size]
-            self.await_events([batch.buffer.download(target, batch.start)])  # hazard 3
+            self._await([batch.buffer.download(target)])  # hazard 3
         except WriteError:
             raise
         except Exception as error:
             raise device_error(error) from error
-        shift = pinned.used - batch.start
-        pinned.used += size
-        for destination, offset, count in contents:
-            destination.write_shared(pinned, offset + shift, count)
-        _log.debug(
-            "Downloaded %d bytes of %d records in %.1f ms, and %d jobs are queued",
-            *(size, len(contents), 1000 * (time.monotonic() - start), self.queued - self.done - 1),
-        )
+        self._budget.device.give(self._budget.staging_size, batch.buffer, cuda)
+        first, pinned.used = pinned.used, pinned.used + size
+        for destination, offset, count in batch.contents:
+            destination.write_shared(pinned, first + offset, count)
+        seconds, count = time.monotonic() - start, len(batch.contents)
+        _log.debug("Downloaded %d bytes of %d records in %.4f s", size, count, seconds)
 
     def _pinned_with_room(self, cuda: transfer.Cuda, size: int) -> PinnedBuffer:
         pool, capacity = self._budget.pinned, self._budget.staging_size
@@ -270,7 +262,7 @@ class Downloader:
             self._pinned = PinnedBuffer(memory, pool, self._threads)
         return self._pinned
 
-    def await_events(self, events: list[Any]) -> None:
+    def _await(self, events: list[Any]) -> None:
         """Sleep until the events have passed. A hung device is given up only on the way out."""
         threads, waited = self._threads, 0.0
         since, was_exiting, has_told = threads.clock, threads.is_exiting, False
@@ -322,16 +314,15 @@ class Staging:
                     self._budget, self._threads, self._on_trouble
                 )
                 self._downloader = downloader
-                stager = DeviceStager(cuda, self._budget, downloader, self._retire_buffers)
+                stager = DeviceStager(cuda, self._budget, downloader, self._seal)
                 stager.defers_copies = self._defers_copies
                 copy = self._stagers.setdefault(cuda, stager).copy
             self._copies[device] = copy
         return self._copies[device]
 
-    def _retire_buffers(self) -> None:
-        # Half-full buffers of other GPUs would never come back.
+    def _seal(self) -> None:
         for stager in self._stagers.values():
-            stager.retire_buffer()
+            stager.seal()
 
     @contextmanager
     def batched(self) -> Iterator[None]:
@@ -346,29 +337,18 @@ class Staging:
         self._defers_copies = defers
         for stager in self._stagers.values():
             stager.defers_copies = defers
-            try:
-                stager.launch_deferred()
-            except Exception as error:  # the records are in the log already
-                raise device_error(error) from error
+            stager.launch_deferred()
 
     def after_arrival(self, job: Job) -> None:
         """Run a job once all that was copied so far is on the host: now, if there is no GPU."""
         if not self._downloader:
             return job()
-        for stager in self._stagers.values():
-            stager.seal()
+        self._seal()
         self._downloader.submit(job)
 
     def arrival(self) -> Condition:
         """Return a test for whether all that was sent off has arrived, or never will."""
         return self._threads.fence(self._downloader.submit_always) if self._downloader else _always
-
-    def keep_pace(self) -> None:
-        """Wait if training is very many steps ahead of the GPU. Raise if that has failed."""
-        if downloader := self._downloader:
-            self._threads.wait_for_device(
-                lambda: downloader.queued - downloader.done < _MOST_QUEUED
-            )
 
     def close(self, failed: bool) -> None:
         """Give the memory back. The thread has ended."""

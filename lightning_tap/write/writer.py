@@ -394,7 +394,8 @@ class Writer:
     def _keep_pace(self) -> None:
         """Wait for the threads where they are further behind than the budget allows."""
         self._threads.check()
-        self._staging.keep_pace()
+        if self._threads.device_failure:
+            raise self._threads.device_failure
         if self._flight:
             self._flight.keep_pace()
         # Half of the index's share is for entries that are being committed, and half for new ones.

@@ -132,7 +132,7 @@ def test_running_out_of_device_memory_is_a_failure_between_whole_steps(
             saver.save({"note": step["note"], **step, "wide": pretend_on("cuda:0", step["wide"])})
     (message,) = [told.value] if on_error == "raise" else [each.message for each in told]
     assert "OutOfMemoryError" in str(message) and "Lower device_memory" in str(message)
-    assert assert_whole(open_run(path)) == buffers * (64 << 10) // 20032
+    assert assert_whole(open_run(path)) == buffers  # each step takes one
 
 
 @pytest.mark.parametrize("cause", ["storage", "device"])

@@ -65,9 +65,11 @@ def download_and_pretend(buffer, *given):
     return simulated.Event(DOWNLOAD(buffer, *given).world)  # unrecorded, so it counts as passed
 
 
-def retire_at_once(stager):
-    stager.seal()
-    stager._used = 0
+def send_and_go_on_filling(stager, seal=DeviceStager.seal):
+    batch = stager._batch
+    seal(stager)
+    if batch:
+        stager._pool.give(stager._size, batch.buffer, stager._cuda)
 
 
 BUGS = {
@@ -83,7 +85,7 @@ BUGS = {
         "download",
         download_and_pretend,
     ),
-    "the device buffer is refilled too early": (DeviceStager, "retire_buffer", retire_at_once),
+    "the device buffer is refilled too early": (DeviceStager, "seal", send_and_go_on_filling),
     "the pinned buffer is reused too early": (PinnedBuffer, "borrow", lambda _: lambda: None),
     "a step is committed while it is in transit": (Staging, "after_arrival", lambda _, job: job()),
 }
