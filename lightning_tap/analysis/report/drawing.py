@@ -3,9 +3,10 @@
 Places are worked out in inches. A layout engine would take minutes over thousands of names.
 """
 
+import copy
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -106,15 +107,47 @@ def curves(found: Survey, cells: Cells, triggers: Sequence[int]) -> Picture:
     return picture
 
 
-def heat_map(
-    found: Survey, cells: Cells, triggers: Sequence[int], label: str, is_share: bool
-) -> Picture:
-    """Draw a line of cells for each row: grey where nothing is known, red where not finite."""
-    names, steps = list(map(printable, cells.rows)), cells.steps
+def heat_maps(
+    found: Survey, cells: Cells, triggers: Sequence[int], label: str, is_share: bool, most_rows: int
+) -> Iterator[Picture]:
+    """Draw a line of cells for each row, in pictures of `most_rows` that share one scale."""
+    scale = _scale(cells.values, is_share)
+    names = list(map(printable, cells.rows))
     left = max(_LEAST_LEFT, _LETTER * max(map(len, names)) + 0.25)
+    for first in range(0, len(names), most_rows):
+        rows = slice(first, first + most_rows)
+        some = Cells(names[rows], cells.steps, cells.values[rows], cells.bad[rows])
+        yield _heat_map(found, some, triggers, label, is_share, scale, left)
+
+
+class _Scale(NamedTuple):
+    """The scale of the colours, and the ends of it that some values pass."""
+
+    norm: Normalize
+    passed: str = "neither"
+    limits: tuple[float, float] | None = None
+    """For a logarithmic scale, what values are clipped to."""
+
+
+def _heat_map(
+    found: Survey,
+    cells: Cells,
+    triggers: Sequence[int],
+    label: str,
+    is_share: bool,
+    scale: _Scale,
+    left: float,
+) -> Picture:
+    """Draw one picture: grey where nothing is known, red where values are not finite."""
+    names, steps, values = cells.rows, cells.steps, cells.values
+    norm, passed = (
+        copy.deepcopy(scale.norm),
+        scale.passed,
+    )  # a norm refers to the images that use it
+    if scale.limits:  # zero is drawn as under the scale
+        values = np.where(values == 0, float(norm.vmin or 0) / 2, values.clip(*scale.limits))
     is_tall = len(names) >= _TALL
     picture, axes = _frame(left, _ROW * max(len(names), 2), 0.75 + 0.2 * is_tall)
-    norm, values, passed = _scale(cells.values, is_share)
     is_signed = isinstance(norm, CenteredNorm)
     colors = matplotlib.colormaps["YlGnBu" if is_share else "PuOr_r" if is_signed else "viridis"]
     options: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
@@ -159,25 +192,24 @@ class _Plain(LogFormatter):
         return f"{x:.3g}" if super().__call__(x, pos) else ""
 
 
-def _scale(values: NDArray[np.float64], is_share: bool) -> tuple[Normalize, Any, str]:
-    """Return the scale of the colours, the values to draw, and the ends that some values pass.
+def _scale(values: NDArray[np.float64], is_share: bool) -> _Scale:
+    """Choose the scale of the colours.
 
     The scale stays near what is usual for the rows, or a blow-up would make all else one colour.
     """
     if is_share:
-        return Normalize(0, max(0.01, np.nanmax(values))), values, "neither"
+        return _Scale(Normalize(0, max(0.01, np.nanmax(values))))
     if (values < 0).any():
         reach = np.abs(values[np.isfinite(values)]).max(initial=1e-100)
-        return CenteredNorm(0, reach), values, "neither"
-    positive = np.ma.masked_where(~(values > 0), values.clip(1e-100, 1e100))
-    if not positive.count():
-        positive = np.ma.ones((1, 1))
-    usual = np.ma.median(positive, axis=1)
-    low, high = max(positive.min(), usual.min() / _REACH), min(positive.max(), usual.max() * _REACH)
-    passed = ("neither", "min", "max", "both")[(positive.min() < low) + 2 * (positive.max() > high)]
+        return _Scale(CenteredNorm(0, reach))
+    # Row by row, since a median of them all would take several copies of the values.
+    rows = (row[row > 0].clip(1e-100, 1e100) for row in values)
+    facts = [(row.min(), np.median(row), row.max()) for row in rows if len(row)] or [(1, 1, 1)]
+    (least, least_usual, _), (_, most_usual, most) = np.min(facts, 0), np.max(facts, 0)
+    low, high = max(least, least_usual / _REACH), min(most, most_usual * _REACH)
+    passed = ("neither", "min", "max", "both")[(least < low) + 2 * (most > high)]
     margin = np.sqrt(max(1.01, 2 * low / high))
-    drawn = np.where(values == 0, low / margin / 2, values.clip(low, high))  # zero is under it
-    return LogNorm(low / margin, high * margin), drawn, passed
+    return _Scale(LogNorm(low / margin, high * margin), passed, (low, high))
 
 
 def _frame(left: float, tall: float, top: float) -> tuple[Picture, Axes]:

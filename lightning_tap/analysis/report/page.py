@@ -9,6 +9,7 @@ from lightning_tap.analysis import summary
 from lightning_tap.analysis.explain import Explanation, explain_triggers
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.report import plots
+from lightning_tap.analysis.report.drawing import Picture
 from lightning_tap.analysis.report.survey import groups_of, survey, work_of
 from lightning_tap.bars import progress_bar
 from lightning_tap.config.values import STAGES
@@ -34,6 +35,7 @@ td, th { padding: .1rem 1.2rem .1rem 0; overflow-wrap: anywhere }
 .note { border-color: #e0a100 }
 """
 _MOST_EXPLAINED = 10
+_MOST_ROWS = 200  # in one picture, which takes 50 kB a row while it is drawn
 # Whatever a name may hold, the page runs no script and loads nothing.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -60,13 +62,16 @@ def write_report(
     with progress_bar("Reading", work, progress) as advance:
         # Recorded updates come last: their ratios replace those from changes of state.
         for group in sorted(groups, key=lambda group: group.kind == "update"):
-            found = survey(reader, groups[group], plots.ALL_STEPS, wanted[group], advance)
+            formulas = plots.formulas_for(plots.plots_of(group))
+            found = survey(reader, groups[group], plots.ALL_STEPS, wanted[group], formulas, advance)
             suspects += found.suspects
             findings.errors += found.errors
             for name in plots.plots_of(group):
                 cells = plots.cells_of(name, found)
                 if cells and (name != "zeros" or (cells.values > 0).any()):
-                    svg = plots.draw(reader, name, found, cells).svg()
+                    svg = "\n".join(
+                        map(_as_svg, plots.draw(reader, name, found, cells, _MOST_ROWS))
+                    )
                     drawn[group.stage, name] = plots.plot_named(name, found), svg
         try:
             findings.first_nonfinite = first_nonfinite(reader, suspects)
@@ -81,9 +86,16 @@ def write_report(
 
     pictures = {key: drawn[key] for key in sorted(drawn, key=_position)}
     findings.plots = [_anchor(*key) for key in pictures]
-    page = _page(reader, findings, pictures, explanations)
-    findings.path.write_text(page, "utf-8", "backslashreplace")
+    lines = _page(reader, findings, pictures, explanations)
+    with findings.path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(f"{line}\n" for line in lines)
     return findings
+
+
+def _as_svg(picture: Picture) -> str:
+    svg = picture.svg()
+    picture.clear()  # a figure is full of reference cycles, and would wait for the collector
+    return svg
 
 
 def _position(key: tuple[str, str]) -> tuple[int, int, str]:
@@ -119,7 +131,7 @@ def _page(
     findings: Findings,
     pictures: dict[tuple[str, str], tuple[plots.Plot, str]],
     explanations: list[Explanation],
-) -> str:
+) -> list[str]:
     streams, title = summary.summarize(reader), html.text(_name(reader))
     body = [f"<h1>{title}</h1>", f'<p class="faint">{html.text(summary.total(reader))}</p>']
     body += [f'<p class="{tone}">{words}</p>' for tone, words in _verdicts(reader, findings)]
@@ -147,9 +159,7 @@ def _page(
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"<title>{title}</title><style>{_STYLE}</style>"
     )
-    return "\n".join(
-        [f'<!doctype html><html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"]
-    )
+    return [f'<!doctype html><html lang="en"><head>{head}</head><body>', *body, "</body></html>"]
 
 
 def _verdicts(reader: RunReader, findings: Findings) -> list[tuple[str, str]]:

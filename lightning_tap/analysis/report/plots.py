@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lightning_tap.analysis.measures import Source, Wanted
 from lightning_tap.analysis.report import drawing
-from lightning_tap.analysis.report.survey import Group, Survey, groups_of, survey, work_of
+from lightning_tap.analysis.report.survey import Formula, Group, Survey, groups_of, survey, work_of
 from lightning_tap.bars import progress_bar
 from lightning_tap.config import values
 from lightning_tap.config.arguments import checked
@@ -27,7 +27,7 @@ class Plot(NamedTuple):
 
     kind: str
     title: str
-    cells: Callable[[NDArray[Any]], NDArray[np.float64]]
+    cells: Formula
     label: str = "root mean square"
     is_share: bool = False
     remark: str = ""
@@ -106,13 +106,17 @@ def wanted_for(names: Collection[str], unit_axis: int | None) -> Wanted:
     return Wanted("dead_units" in names, "updates" in names, axis)
 
 
+def formulas_for(names: Collection[str]) -> set[Formula]:
+    """Say which values some plots need. For a reduction, that shows only once it is read."""
+    return {
+        each for name in names for each in ([_mean, _size] if "@" in name else [PLOTS[name].cells])
+    }
+
+
 def cells_of(name: str, found: Survey) -> drawing.Cells | None:
     """Work out what a plot shows, if anything."""
-    plot, sums = plot_named(name, found), found.sums
-    with np.errstate(all="ignore"):
-        grid = plot.cells(sums)
-    may_be_masked = not found.kind.endswith(("_grad", "loss", "update"))
-    bad = sums["nonfinite"] > sums["neginf"] * may_be_masked
+    plot = plot_named(name, found)
+    grid, bad = found.values[plot.cells], found.bad
     known = ~np.isnan(grid) | (bad & (plot.cells in (_mean, _size)))
     if not known.any():
         return None
@@ -121,13 +125,16 @@ def cells_of(name: str, found: Survey) -> drawing.Cells | None:
     return drawing.Cells(names, found.steps[columns], grid[shown], bad[shown])
 
 
-def draw(reader: RunReader, name: str, found: Survey, cells: drawing.Cells) -> drawing.Picture:
-    """Draw a plot, with the flight recorder's triggers."""
+def draw(
+    reader: RunReader, name: str, found: Survey, cells: drawing.Cells, most_rows: int = sys.maxsize
+) -> Iterator[drawing.Picture]:
+    """Draw a plot with the flight recorder's triggers, as several pictures if it has many rows."""
     triggers = sorted({each["step"] for each in reader.triggers if each["stage"] == found.stage})
-    if name == "loss":
-        return drawing.curves(found, cells, triggers)
     plot = plot_named(name, found)
-    return drawing.heat_map(found, cells, triggers, plot.label, plot.is_share)
+    if name == "loss":
+        yield drawing.curves(found, cells, triggers)
+    else:
+        yield from drawing.heat_maps(found, cells, triggers, plot.label, plot.is_share, most_rows)
 
 
 def plot(
@@ -145,9 +152,9 @@ def plot(
     if steps is not None and not (isinstance(steps, range) and steps.step > 0):
         raise ConfigError(f"steps={steps!r}: give a rising range, as in range(100, 200)")
     name, stage, streams = _choose(reader, name, stage, layers)
-    wanted = wanted_for([name], unit_axis)
+    steps, wanted = ALL_STEPS if steps is None else steps, wanted_for([name], unit_axis)
     with progress_bar("Reading", work_of(reader, streams, wanted), progress) as advance:
-        found = survey(reader, streams, ALL_STEPS if steps is None else steps, wanted, advance)
+        found = survey(reader, streams, steps, wanted, formulas_for([name]), advance)
     if found.errors:
         raise DamageError(found.errors[0])
     if not (cells := cells_of(name, found)):
@@ -160,7 +167,7 @@ def plot(
             f"nothing to plot: {name!r} needs {needs.get(name, 'floating tensors')}, at the steps "
             "that were chosen"
         )
-    picture = draw(reader, name, found, cells)
+    (picture,) = draw(reader, name, found, cells)
     title = printable(plot_named(name, found).title)
     picture.add_title(f"{title} ({stage})" if stage else title)
     return picture

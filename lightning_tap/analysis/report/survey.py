@@ -1,8 +1,9 @@
 """The streams of one stage, kind and scale, summed up into a grid of layers by steps."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,9 @@ from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
 
 _COLUMNS, _LOSS_COLUMNS = 256, 1024
-_RANKS = 1 << 20  # more than there are, so that one number stands for a step and a rank
+
+Formula = Callable[[NDArray[Any]], NDArray[np.float64]]
+"""Makes a plot's values of their `SUMS`."""
 
 
 class Group(NamedTuple):
@@ -30,7 +33,7 @@ class Group(NamedTuple):
 
 @dataclass
 class Survey:
-    """`sums[row, column]` is of the layer `rows[row]`, at the steps from `steps[column]` on.
+    """`values[formula][row, column]` is of the layer `rows[row]`, from `steps[column]` on.
 
     Columns hold equally many of the steps that were recorded, so gaps between those take no room.
     """
@@ -41,7 +44,9 @@ class Survey:
     last_step: int
     steps_a_column: int
     rows: list[str] = field(default_factory=list)
-    sums: NDArray[Any] = field(default_factory=lambda: np.zeros((0, 0), SUMS))
+    values: dict[Formula, NDArray[np.float64]] = field(default_factory=dict)
+    bad: NDArray[np.bool_] = field(default_factory=lambda: np.zeros((0, 0), bool))
+    """Where there is a NaN, or an infinity that can't be a mask's."""
     extremes: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     """For a loss, the lowest and the highest in each column."""
     suspects: list[str] = field(default_factory=list)
@@ -55,7 +60,11 @@ def groups_of(reader: RunReader) -> dict[Group, list[Source]]:
     """List the streams of each stage, kind and reduction."""
     groups = defaultdict(list)
     for name in reader.streams:
-        source = Source.of(reader, name)
+        try:
+            source = Source.of(reader, name)
+        except TapError:  # the survey meets the same error, and reports it
+            stream = reader.stream_name(name)
+            source = Source(stream, stream.name, "", "")
         groups[Group(source.stream.stage, source.stream.kind, source.reduction)].append(source)
     return dict(groups)
 
@@ -67,7 +76,12 @@ def work_of(reader: RunReader, sources: Sequence[Source], wanted: Wanted) -> int
 
 
 def survey(
-    reader: RunReader, sources: Sequence[Source], steps: range, wanted: Wanted, advance: Advance
+    reader: RunReader,
+    sources: Sequence[Source],
+    steps: range,
+    wanted: Wanted,
+    formulas: Collection[Formula],
+    advance: Advance,
 ) -> Survey:
     """Read the streams of one group, one at a time. Those that are damaged are left out."""
     layers: dict[str, list[str]] = defaultdict(list)
@@ -90,7 +104,10 @@ def survey(
     each = max(1, -(-len(recorded) // (_LOSS_COLUMNS if kind == "loss" else _COLUMNS)))
     found = Survey(stage, kind, recorded[::each].copy(), int(recorded.max(initial=0)), each)
     found.errors, sign = errors, -1 if kind in ("input_grad", "output_grad") else 1
-    grid = np.zeros((len(layers), len(found.steps)), SUMS)
+    # Only what is drawn is kept for each layer: its sums would take ten times the memory.
+    shape = len(layers), len(found.steps)
+    grids, bad = {formula: np.empty(shape) for formula in formulas}, np.empty(shape, bool)
+    may_be_masked = not kind.endswith(("_grad", "loss", "update"))
     for layer in sorted(layers, key=lambda layer: (sign * orders[layer], natural_order(layer))):
         try:
             at, sums = _measure_layer(reader, layers[layer], steps, wanted, advance)
@@ -100,53 +117,61 @@ def survey(
         if not sums["count"].any():  # integers, or no tensors
             continue
         columns = np.searchsorted(found.steps, at, "right") - 1
+        pooled = np.empty(len(found.steps), SUMS)
         for name in SUMS.names or ():
-            grid[name][len(found.rows)] = np.bincount(columns, sums[name], len(found.steps))
+            pooled[name] = np.bincount(columns, sums[name], len(found.steps))
+        with np.errstate(all="ignore"):
+            for formula, grid in grids.items():
+                grid[len(found.rows)] = formula(pooled)
+        bad[len(found.rows)] = pooled["nonfinite"] > pooled["neginf"] * may_be_masked
         if kind == "loss":
             found.extremes[layer] = _extremes(columns, sums, len(found.steps))
         found.rows.append(layer)
         found.has_only_scalars &= bool((sums["count"] == 1).all())
-        found.suspects += layers[layer] if sums["nonfinite"].any() else []
-    found.sums = grid[: len(found.rows)]
+        if sums["nonfinite"].any():
+            found.suspects += layers[layer]
+    found.values = {formula: grid[: len(found.rows)] for formula, grid in grids.items()}
+    found.bad = bad[: len(found.rows)]
     return found
 
 
 def _records(reader: RunReader, name: str, steps: range) -> Records:
-    records = reader.scan(name)
-    at = records.step_column
-    return records[(steps.start <= at) & (at < steps.stop) & ((at - steps.start) % steps.step == 0)]
+    return reader.scan(name).select(step=steps)
 
 
 def _measure_layer(
     reader: RunReader, names: list[str], steps: range, wanted: Wanted, advance: Advance
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
     """Return the steps and sums of a layer's records, each from the first stream that has it."""
-    at, sums = np.empty(0, np.int64), []
+    seen, at, sums = set[tuple[int, int]](), [], []
     for name in names:
         records = _records(reader, name, steps)
-        keys = records.step_column * _RANKS + records.table["rank"]
-        kept = ~np.isin(keys, at)
-        at = np.concatenate([at, keys[kept]])
+        kept = np.ones(len(records), bool)
+        if len(names) > 1:
+            keys = records.table[["step", "rank"]].tolist()
+            kept[:] = [key not in seen for key in keys]
+            seen.update(keys)
+        at.append(records.step_column[kept])
         sums.append(measure(records[kept], wanted, advance))
         if wanted.updates and reader.stream_name(name).kind == "update":
             _add_weights(reader, Source.of(reader, name), records[kept], sums[-1])
-    return at // _RANKS, np.concatenate(sums)
+    return np.concatenate(at), np.concatenate(sums)
 
 
 def _add_weights(reader: RunReader, source: Source, updates: Records, sums: NDArray[Any]) -> None:
     """Pair each update with the size of the weights that it was added to, where that is known."""
     whole = f"{source.stream.stage}/state_dict/{source.name}"
     clock = "global_step" if (updates.table["global_step"] >= 0).all() else "step"
-    keys = updates.table[clock] * _RANKS + updates.table["rank"]
+    keys = updates.table[[clock, "rank"]].tolist()
     for name in (f"{whole}@moments", f"{whole}@stats", whole):
         if name not in reader or Source.of(reader, name).reduction:
             continue
         states = reader.scan(name)
-        own_keys = states.table[clock] * _RANKS + states.table["rank"]
-        needed = np.isin(own_keys, keys[sums["base"] == 0])
-        squares = measure(states[needed], Wanted(), lambda _: None)["squares"]
-        by_key = dict(zip(own_keys[needed].tolist(), squares.tolist(), strict=True))
-        sums["base"] += [by_key.get(key, 0.0) for key in keys.tolist()]
+        unpaired = set(compress(keys, sums["base"] == 0))
+        states = states[np.array([k in unpaired for k in states.table[[clock, "rank"]].tolist()])]
+        squares = measure(states, Wanted(), lambda _: None)["squares"]
+        by_key = dict(zip(states.table[[clock, "rank"]].tolist(), squares.tolist(), strict=True))
+        sums["base"] += [by_key.get(key, 0.0) for key in keys]
     sums["moved"] = np.where(sums["base"] > 0, sums["squares"], 0)
 
 
