@@ -15,7 +15,7 @@ from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.parts import Shard
 from lightning_tap.sink import RecordSink, StreamSink
-from lightning_tap.tensors import shards
+from lightning_tap.tensors import arrays, shards
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DTYPES = frozenset(getattr(torch, name) for name in DTYPES if hasattr(torch, name))
@@ -61,8 +61,7 @@ def prepare(value: Any, name: str, on_unsupported: OnUnsupported = None) -> Prep
     if is_dense(value):
         return Prepared(value)
     if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
-        native = np.array(value, value.dtype.newbyteorder("="), order="C")
-        return Prepared(torch.from_numpy(native))
+        return Prepared(arrays.as_tensor(value))
     if isinstance(value, Tensor):
         return _prepare_tensor(value.detach(), name)
     return _prepare_json(value, name, on_unsupported)

@@ -1,13 +1,14 @@
 """A tap on a real Trainer records what the model itself saw, and changes nothing."""
 
 import random
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from lightning_tap import ActivationTap, ConfigError, TapWarning, open_run
+from lightning_tap import ActivationTap, ConfigError, Recorder, TapWarning, open_run
 from lightning_tap.write import writer
 from tests.support import models
 from tests.support.checks import assert_same, assert_same_tree, files_of
@@ -207,7 +208,7 @@ def test_a_mistake_is_an_error_before_any_step_and_deletes_nothing(path, setting
     fit(ActivationTap(path, layers="head"))
     before, model = files_of(path), models.Model()
     model.register_forward_pre_hook(lambda *_: pytest.fail("a step ran"))
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(ConfigError, Recorder, match=message):
         fit(ActivationTap(path, **settings), model=model)
     assert files_of(path) == before
 
@@ -226,7 +227,20 @@ def test_the_summaries_say_what_where_and_how_much(path, capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_long_wait_comes_with_advice(monkeypatch, path, capsys):
-    monkeypatch.setattr(writer.Writer, "stats", writer.Stats(storage_wait_seconds=60))
+@pytest.mark.parametrize("cause", ["storage", "device"])
+def test_only_a_long_wait_for_storage_comes_with_advice(monkeypatch, path, capsys, cause):
+    stats = writer.Stats(wait_seconds=60, **{f"{cause}_wait_seconds": 60})
+    monkeypatch.setattr(writer.Writer, "stats", stats)
     fit(ActivationTap(path, layers="head"))
-    assert "could not keep up. Record less" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert ("60.0 s for storage" if cause == "storage" else "60.0 s for a busy GPU") in printed
+    assert ("could not keep up. Record less" in printed) == (cause == "storage")
+
+
+def test_a_second_run_in_one_process_has_its_own_warnings():
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("default", TapWarning)  # as outside pytest
+        for name in ("first.zarr", "second.zarr"):
+            with Recorder(models.network(), name, layers="head") as recorder, recorder.step():
+                pass
+    assert [str(each.message)[:30] for each in told] == ["No record of train/output/head"] * 2

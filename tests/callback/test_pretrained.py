@@ -1,5 +1,6 @@
 """Fine-tuning real models: the records equal transformers' own hidden states and their `.grad`."""
 
+import copy
 import re
 from pydoc_data.topics import topics
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_tap import ActivationTap, open_run
 from tests.support import models
 from tests.support.checks import assert_same, assert_same_tree
+from tests.support.gpu import World
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -130,3 +132,59 @@ def test_fine_tuning(path, name):
             assert_same(gradient, states[place].grad, layer)
     assert run["train/output/net@logits"].steps == list(range(len(batches)))
     assert_same_tree([run.batch(step) for step in range(len(batches))], batches)
+
+
+class Accounting(FineTuning):
+    """Keeps its own account of the states and the parameters' gradients too."""
+
+    def __init__(self, net):
+        super().__init__(net)
+        self.account = []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        optimizer = self.trainer.optimizers[0]
+        self.account.append(copy.deepcopy([self.state_dict(), optimizer.state_dict()]))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.account[-1].append({name: p.grad.clone() for name, p in self.named_parameters()})
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", "simulated gpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_distilgpt2_in_bfloat16_is_recorded_bit_for_bit(monkeypatch, path, device):
+    name, accelerator = "distilbert/distilgpt2", "cuda" if device == "cuda" else "cpu"
+    kind, _, layers = MODELS[name]
+    batches = texts(name)[::2]
+
+    def fit(*callbacks):
+        model = Accounting(load(kind, name))
+        model.net.set_attn_implementation("eager")  # the fused kernels' backward is not repeatable
+        torch.manual_seed(0)
+        options = {"precision": "bf16-true", "gradient_clip_val": 1, "accelerator": accelerator}
+        trainer = models.trainer(*callbacks, devices=1, **options)
+        trainer.fit(model, DataLoader(batches, batch_size=None))
+        return model
+
+    rules = [
+        {"layers": [f"net.{layer}" for layer in layers], "record": ["output", "output_grad"]},
+        {"layers": "self", "record": ["state_dict", "optimizer", "param_grad"]},
+    ]
+    untapped = {key: value.cpu() for key, value in fit().state_dict().items()}
+    world = World(monkeypatch, 0) if device == "simulated gpu" else None
+    model, run = fit(ActivationTap(path, rules=rules)), open_run(path)
+    assert not world or world.allocations["pinned"]
+    assert_same_tree(untapped, dict(model.state_dict()))
+    assert len(model.account) == len(batches)
+    for step, (weights, optimizer, gradients) in enumerate(model.account):
+        assert_same_tree(run.state_dict(step), weights)
+        assert_same_tree(run.optimizer_state_dict(step), optimizer)
+        for key, gradient in gradients.items():
+            assert_same_tree(run[f"train/param_grad/{key}"].tensor(step), gradient, key)
+        for layer, state in zip(layers, model.states[step], strict=True):
+            assert state.dtype is torch.bfloat16
+            assert_same_tree(run[f"train/output/net.{layer}"].tensor(step), state, layer)
+            assert_same_tree(run[f"train/output_grad/net.{layer}"].tensor(step), state.grad, layer)

@@ -161,5 +161,6 @@ def test_rate_backlog_and_waiting_go_to_the_logger(path):
     rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
     assert [row["step"] for row in rows] == ["1", "3", "5"]
     assert all(float(row["tap/MB_per_second"]) > 0 for row in rows)
-    assert {"tap/backlog_MB", "tap/wait_seconds"} < rows[0].keys()
+    assert {f"tap/{cause}wait_seconds" for cause in ("", "storage_", "device_")} < rows[0].keys()
+    assert "tap/backlog_MB" in rows[0]
     assert not trainer.callback_metrics

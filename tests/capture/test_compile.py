@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.scheduler
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -82,6 +83,65 @@ def test_calls_that_do_not_depend_on_each_other_keep_their_order_on_inductor(pat
             return third.sin() * second + first.sum()
 
     twins.record_and_compare(path, Siamese(), whole("inductor"), twins.assert_close)
+
+
+def test_calls_keep_their_numbers_when_inductor_reorders_them_for_cuda_graphs(monkeypatch, path):
+    class Siamese(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tower = twins.linear()
+
+        def forward(self, a, b, c):
+            recorder.save("given", a.flip(0))
+            recorder.save("given", b)
+            return self.tower(a.flip(0)) + 2 * self.tower(b) + 3 * self.tower(c)
+
+    # mode="reduce-overhead" runs this pass only if there is a GPU.
+    scheduler = torch._inductor.scheduler.Scheduler
+    last_use, moved = scheduler.compute_last_usage, []
+
+    def reorder_first(self):
+        before = self.nodes
+        monkeypatch.setattr(self, "should_partition", lambda n, **_: is_our_op(n), raising=False)
+        self.nodes = self.reorder_for_partition_with_simple_dependency(self.nodes)
+        moved.append(self.nodes != before)
+        last_use(self)
+
+    def is_our_op(node):
+        return "lightning_tap" in str(getattr(node.node, "op_overload", ""))
+
+    monkeypatch.setattr(scheduler, "compute_last_usage", reorder_first)
+    model, given = Siamese(), [torch.randn(2, 6) for _ in range(3)]
+    rules = [{"layers": "tower", "record": ["input", "output", "output_grad"]}]
+    with Recorder(model, path, rules=rules) as recorder, recorder.step():
+        for _ in range(2):
+            torch.compile(model, fullgraph=True, options={"fx_graph_cache": False})(
+                *given
+            ).sum().backward()
+    assert any(moved)
+    run = open_run(path)
+    for call, x in enumerate([given[0].flip(0), *given[1:]] * 2):
+        gradient = torch.full((2, 6), call % 3 + 1.0)
+        for kind, value in {"input": x, "output": model.tower(x), "output_grad": gradient}.items():
+            twins.assert_close(run[f"train/{kind}/tower"].tensor(0, call=call), value, kind)
+    for call, x in enumerate([given[0].flip(0), given[1]] * 2):
+        twins.assert_close(run["train/custom/given"].tensor(0, call=call), x, "saved")
+
+
+def test_inductor_keeps_the_layout_that_it_chose_for_a_recorded_tensor(path):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3))
+    x, layouts = torch.randn(2, 4, 8, 8), []
+
+    def note_layout(tensor):
+        layouts.append(tensor.is_contiguous(memory_format=torch.channels_last))
+        return tensor
+
+    options = {"force_layout_optimization": True, "fx_graph_cache": False}
+    with Recorder(model, path, layers="0", reduce=note_layout) as recorder, recorder.step():
+        with torch.no_grad():
+            torch.compile(model, fullgraph=True, options=options)(x)
+    assert layouts == [True]
+    twins.assert_close(open_run(path)["train/output/0"].tensor(0), model[0](x), "output")
 
 
 def test_a_schedule_and_twelve_equal_blocks_cause_no_recompilation(path):

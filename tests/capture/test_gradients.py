@@ -1,12 +1,17 @@
 """Activations and their gradients, against an out-of-place twin with `retain_grad`."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lightning_tap import Recorder, TapWarning, open_run
@@ -198,17 +203,75 @@ def test_a_call_without_grad_gets_no_checkpointed_calls_gradient(path, reentrant
 
 
 @pytest.mark.parametrize("way", ["plain", "checkpoint", "reentrant", "compiled"])
-def test_the_gradient_of_an_earlier_steps_call_is_not_taken_for_this_steps(path, way):
+@pytest.mark.parametrize("taps", [1, 2])
+def test_the_gradient_of_an_earlier_steps_call_is_not_taken_for_this_steps(way, taps):
     model, x = nn.Sequential(twins.linear()), torch.ones(1, 6, requires_grad=True)
     forward = partial(checkpoint, model, use_reentrant=way == "reentrant")
     if way in ("plain", "compiled"):
         forward = torch.compile(model, backend="aot_eager", disable=way == "plain")
-    with Recorder(model, path, layers="0", record="output_grad") as recorder:
-        with recorder.step():
+    paths = [f"{number}.zarr" for number in range(taps)]
+    with ExitStack() as stack:
+        recorders = [
+            stack.enter_context(Recorder(model, path, layers="0", record="output_grad"))
+            for path in paths
+        ]
+        with steps(recorders):
             earlier = forward(x).sum()
-        with recorder.step():
+        with steps(recorders):
             later = 2 * forward(x).sum()
             earlier.backward()
             later.backward()
-    stream = open_run(path)["train/output_grad/0"]
-    assert (stream.steps, stream[:].tolist()) == ([1], [[2] * 6])
+    for path in paths:
+        stream = open_run(path)["train/output_grad/0"]
+        assert (stream.steps, stream[:].tolist()) == ([1], [[2] * 6])
+
+
+@contextmanager
+def steps(recorders):
+    with ExitStack() as stack:
+        for recorder in recorders:
+            stack.enter_context(recorder.step())
+        yield
+
+
+def test_calls_that_overlap_on_several_threads_keep_their_inputs_and_outputs_together(path):
+    entered, finished = [threading.Event() for _ in range(3)], [threading.Event() for _ in range(3)]
+
+    class Waiting(nn.Module):
+        """All calls begin before the first ends, and they end in the order that they began."""
+
+        def forward(self, x):
+            number = int(x)
+            entered[number].set()
+            (finished[number - 1] if number else entered[-1]).wait(10)
+            return x * 10
+
+    def call(number):
+        if number:
+            entered[number - 1].wait(10)
+        loss = model(torch.tensor([float(number)], requires_grad=True)) * (number + 1)
+        finished[number].set()
+        return loss
+
+    model = Waiting()
+    with Recorder(model, path, layers="self", record=twins.KINDS) as recorder, recorder.step():
+        with ThreadPoolExecutor(3) as pool:
+            sum(pool.map(call, range(3))).backward()
+    run = open_run(path)
+    for number in range(3):
+        records = [run[f"train/{kind}/self"].read(0, call=number).item() for kind in twins.KINDS]
+        assert records == [number, 10 * number, 10 * (number + 1), number + 1]
+
+
+def test_watching_a_view_keeps_neither_its_memory_nor_its_graph(path):
+    model = nn.Sequential(nn.Tanh(), twins.linear())
+    with Recorder(model, path, layers="1", record="output_grad") as recorder, recorder.step():
+        x = torch.randn(2, 3, 6, requires_grad=True) * 1
+        model(x).sum().backward()
+        saved = []
+        with saved_tensors_hooks(lambda t: saved.append(t.detach()) or saved[-1], lambda t: t):
+            output = model(x)
+        assert output._is_view()
+        memory = [StorageWeakRef(tensor.untyped_storage()) for tensor in (output, saved[0])]
+        del output, saved[:]
+        assert [each.expired() for each in memory] == [True, True]
