@@ -152,10 +152,16 @@ class Accounting(FineTuning):
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
 
+@pytest.fixture(scope="module")
+def untapped():
+    """The final weights of a run without the tap, by accelerator."""
+    return {}
+
+
 @pytest.mark.parametrize(
     "device", ["cpu", "simulated gpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 )
-def test_distilgpt2_in_bfloat16_is_recorded_bit_for_bit(monkeypatch, path, device):
+def test_distilgpt2_in_bfloat16_is_recorded_bit_for_bit(monkeypatch, path, untapped, device):
     name, accelerator = "distilbert/distilgpt2", "cuda" if device == "cuda" else "cpu"
     kind, _, layers = MODELS[name]
     batches = texts(name)[::2]
@@ -173,11 +179,12 @@ def test_distilgpt2_in_bfloat16_is_recorded_bit_for_bit(monkeypatch, path, devic
         {"layers": [f"net.{layer}" for layer in layers], "record": ["output", "output_grad"]},
         {"layers": "self", "record": ["state_dict", "optimizer", "param_grad"]},
     ]
-    untapped = {key: value.cpu() for key, value in fit().state_dict().items()}
+    if accelerator not in untapped:
+        untapped[accelerator] = {key: value.cpu() for key, value in fit().state_dict().items()}
     world = World(monkeypatch, 0) if device == "simulated gpu" else None
     model, run = fit(ActivationTap(path, rules=rules)), open_run(path)
     assert not world or world.allocations["pinned"]
-    assert_same_tree(untapped, dict(model.state_dict()))
+    assert_same_tree(untapped[accelerator], dict(model.state_dict()))
     assert len(model.account) == len(batches)
     for step, (weights, optimizer, gradients) in enumerate(model.account):
         assert_same_tree(run.state_dict(step), weights)

@@ -141,7 +141,8 @@ def test_inductor_keeps_the_layout_that_it_chose_for_a_recorded_tensor(path):
         with torch.no_grad():
             torch.compile(model, fullgraph=True, options=options)(x)
     assert layouts == [True]
-    twins.assert_close(open_run(path)["train/output/0"].tensor(0), model[0](x), "output")
+    recorded = open_run(path)["train/output/0@note_layout"].tensor(0)
+    twins.assert_close(recorded, model[0](x), "output")
 
 
 def test_a_schedule_and_twelve_equal_blocks_cause_no_recompilation(path):
