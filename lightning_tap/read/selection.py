@@ -24,6 +24,7 @@ class Selection:
         self._lengths: list[int] = []  # of the result's axes that don't come from index arrays
         advanced: list[tuple[int, int]] = []  # position in the key, and result axes before it
         items = [_checked(item) for item in (key if isinstance(key, tuple) else (key,))]
+        self._has_ellipsis = any(item is Ellipsis for item in items)
         for position, item in _without_ellipsis(items, len(shape)):
             axis = len(self.axes)
             if item is None:
@@ -62,7 +63,7 @@ class Selection:
         """Arrange the gathered values as NumPy would, without copying them."""
         if not self._point_shape:
             result = gathered.reshape(self._lengths)
-            return result if self._lengths else result[()]
+            return result if self._lengths or self._has_ellipsis else result[()]
         if self.points_per_row is not None:
             shape = (len(self.axes[0]), self.points_per_row, *gathered.shape[1:])
             gathered = gathered.reshape(shape).swapaxes(0, 1)

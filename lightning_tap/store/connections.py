@@ -1,6 +1,7 @@
 """The fsspec file systems behind URLs: one for each process, URL and set of options."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -12,6 +13,12 @@ REQUESTS = 32
 
 _S3 = ("s3", "s3a")
 _OBJECT_STORES = (*_S3, "gs", "gcs", "abfs", "abfss", "az", "oci", "oss", "memory")
+# These read and write everything through one file handle or socket.
+_SINGLE_HANDLE = ("tar", "zip", "libarchive", "ftp", "sftp", "ssh")
+_CALLS = (
+    *("cat_file", "pipe_file", "mv", "rm", "rm_file", "makedirs"),
+    *("ls", "find", "exists", "isfile", "size", "info"),
+)
 
 
 class Connection(NamedTuple):
@@ -61,10 +68,32 @@ def _open(url: str, options: Mapping[str, Any]) -> Connection:
     else:
         if is_s3:
             files.retries = 1
+        if has_single_handle(url):
+            _serialize(files)
         if files.async_impl:
             files.loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))
         return Connection(files, root.rstrip("/"), protocol not in _OBJECT_STORES)
     raise ConfigError(f"{shown}: {problem}")  # out here, so that the error is not its context
+
+
+def has_single_handle(url: str) -> bool:
+    """Say whether threads would disturb each other in any of a URL's chained file systems."""
+    return any(link.partition("://")[0] in _SINGLE_HANDLE for link in url.split("::"))
+
+
+def _serialize(files: Any) -> None:
+    """Make the threads that call this instance of a file system take turns."""
+    lock = threading.RLock()
+
+    def locked(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with lock:
+                return method(*args, **kwargs)
+
+        return call
+
+    for name in _CALLS:
+        setattr(files, name, locked(getattr(files, name)))
 
 
 def _for_s3(options: Mapping[str, Any]) -> dict[str, Any]:

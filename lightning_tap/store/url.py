@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from lightning_tap.errors import TapError
 from lightning_tap.store.base import TEMPORARY, Bytes, Store
-from lightning_tap.store.connections import REQUESTS, Connection, connect
+from lightning_tap.store.connections import REQUESTS, Connection, connect, has_single_handle
 from lightning_tap.store.failures import describe, is_transient, status_of, without_credentials
 from lightning_tap.store.lease import Lease
 
@@ -24,12 +24,11 @@ _JITTER = random.SystemRandom()  # training may depend on the state of the rando
 class UrlStore(Store):
     """Retries transient errors for `patience` seconds. It can be pickled, and used after a fork."""
 
-    requests = REQUESTS
-
     def __init__(self, url: str, options: Mapping[str, Any], patience: float) -> None:
         self.path = without_credentials(url).rstrip("/")
         self._url, self._options, self._patience = url, dict(options), patience
         self._connection = os.getpid(), connect(url, self._options)
+        self.requests = 1 if has_single_handle(url) else REQUESTS
         self._has_answered = self._is_closed = False
         self._lease: Lease | None = None
 
@@ -116,6 +115,12 @@ class UrlStore(Store):
     def for_zarr(self) -> Any:
         from zarr.storage import FsspecStore
 
+        if has_single_handle(self._url):  # zarr's threads must take turns too
+            from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+
+            files, root, _ = self._connected()
+            wrapped = AsyncFileSystemWrapper(files, asynchronous=True, skip_instance_cache=True)
+            return FsspecStore(wrapped, read_only=True, path=root)
         return FsspecStore.from_url(self._url, self._options, read_only=True)
 
     def lock(self, key: str, content: bytes) -> bool:

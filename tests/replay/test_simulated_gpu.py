@@ -42,6 +42,22 @@ def test_batches_are_exact_in_any_order_that_events_allow(monkeypatch, data, see
     assert 0 < len(world.allocations["device"]) < 3 * 30
 
 
+def test_every_epoch_uploads_on_the_same_cuda_stream(monkeypatch, rows):
+    """Torch caches memory for each CUDA stream, so a new one would leave the old memory unused."""
+    world, used = World(monkeypatch, 0, for_cpu=False), set()
+    gpu, copy = world.gpu("cuda"), simulated.Gpu.copy_to_device
+
+    def noted(self, target, source, stream):
+        used.add(stream)
+        copy(self, target, source, stream)
+
+    monkeypatch.setattr(simulated.Gpu, "copy_to_device", noted)
+    for loader in [ReplayLoader(rows, device="cuda", **GIVEN) for _ in range(2)]:
+        for _ in range(2):
+            assert sum(len(batch) for batch in loader) == len(rows)
+    assert len(used) == 1 and gpu.default not in used
+
+
 BUGS = {  # each is a call that does nothing
     "a pinned buffer is refilled too early": (simulated.Event, "synchronize"),
     "training reads before the copy": (simulated.Stream, "wait_event"),
