@@ -72,6 +72,19 @@ class ArrayFiles:
             return None
         return info.digest(part_path, self.dtype.name, self.grid, self.shards)
 
+    def read_table(self, entry: PartEntry) -> NDArray[np.int64]:
+        """Return the committed rows of the array that `table_name` names."""
+        if not entry.final_chunks:
+            return np.empty(0, np.int64)
+        array = ArrayFiles(self._store, f"{self.path.rpartition('/')[0]}/{self.table_name}")
+        if array.grid:
+            size = entry.final_chunks * array.grid.row_size
+            chunks = [array.read_chunk(number) for number, _, _ in array.grid.cover(0, size)]
+            table = np.concatenate(chunks)[:size]
+            if crc32c(table.data) == entry.checksums_digest:
+                return table
+        raise BadFileError(array.path, "is not what was committed")
+
     def expect(self, table: NDArray[np.int64], entry: PartEntry) -> None:
         """From now on, refuse any chunk that is not the version that was committed.
 
@@ -128,7 +141,9 @@ class ArrayFiles:
         """Yield the key and the committed index of each shard whose index is torn."""
         for key, extents, is_torn in self._bad_indexes():
             if is_torn and self.shards:
-                yield key, self.shards.pack_index(extents)
+                index = self.shards.empty_index()
+                index[list(extents)] = list(extents.values())
+                yield key, self.shards.pack_index(index)
 
     def _bad_indexes(self) -> Iterator[tuple[str, dict[int, Extent], bool]]:
         if not (self.shards and self._entry):

@@ -87,8 +87,11 @@ class Root:
         return root
 
     def write(self, store: Store) -> None:
-        """Replace the run's root by this one."""
+        """Replace the run's root by this one, durably. The markers that it implies must exist."""
+        store.sync_folder(OWN)
+        store.sync_folder("")
         store.put(nodes.METADATA, nodes.group({_KEY: self.to_json()}))
+        store.sync_folder("")
 
     def _checksum(self) -> int:
         lineage = [(a.attempt, a.world_size, a.parent, a.supersedes) for a in self.attempts]

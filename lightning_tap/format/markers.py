@@ -105,9 +105,10 @@ class Marker:
         )
 
     def write(self, store: Store) -> None:
-        """Replace the rank's marker by this one."""
+        """Replace the rank's marker by this one, durably."""
         folder = marker_path(self.attempt, self.rank)
         store.put(f"{folder}/{nodes.METADATA}", nodes.group(self.attributes()))
+        store.sync_folder(folder)
 
 
 def marker_path(attempt: int, rank: int) -> str:

@@ -91,6 +91,14 @@ def _array(
     )
 
 
+def is_array(raw: bytes | None) -> bool:
+    """Say whether the content of a `zarr.json` describes an array."""
+    try:
+        return bool(json.loads(raw or b"")["node_type"] == "array")
+    except (ValueError, KeyError, TypeError):
+        return False
+
+
 def native_layout(document: Mapping[str, Any]) -> tuple[Grid | None, ShardGrid | None]:
     """Return an array's chunks and shards; neither if another tool has encoded it."""
     codecs = document["codecs"]

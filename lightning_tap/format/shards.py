@@ -1,13 +1,13 @@
 """Shards: files that hold many chunks, behind an index. This is Zarr's `sharding_indexed` codec."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from crc32c import crc32c
+from numpy.typing import NDArray
 
 from lightning_tap.format.chunks import Grid
 
@@ -72,15 +72,17 @@ class ShardGrid:
             slot = slot * count + coordinate % count
         return key, slot
 
-    def pack_index(self, extents: Mapping[int, Extent]) -> bytes:
-        """Make the index of a shard that has chunks in these slots."""
-        table = np.full((self.slots, 2), _ABSENT, "<u8")
-        table[list(extents)] = list(extents.values())
-        content = table.tobytes()
+    def empty_index(self) -> NDArray[np.uint64]:
+        """Return the offset and the length for each slot of a shard that has no chunk yet."""
+        return np.full((self.slots, 2), _ABSENT, "<u8")
+
+    def pack_index(self, index: NDArray[np.uint64]) -> bytes:
+        """Return the bytes with which a shard starts."""
+        content = index.tobytes()
         return content + crc32c(content).to_bytes(4, "little")
 
     def unpack_index(self, raw: bytes) -> dict[int, Extent]:
-        """Undo `pack_index`. Raises ValueError if the index is torn or damaged."""
+        """Return the chunks of a shard by slot. Raises ValueError if its index is torn."""
         if len(raw) != self.index_bytes or crc32c(raw[:-4]).to_bytes(4, "little") != raw[-4:]:
             raise ValueError("has a damaged index")
         rows = np.frombuffer(raw[:-4], "<u8").reshape(-1, 2).tolist()

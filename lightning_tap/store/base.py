@@ -24,6 +24,8 @@ class Store(ABC):
     """Where the store is: absolute, and without credentials."""
     requests = 1
     """How many requests should be under way at once, so that latency doesn't set the rate."""
+    needs_syncs = False
+    """Whether a loss of power can undo a call that has returned."""
 
     @abstractmethod
     def get(self, key: str) -> bytes | None:
@@ -35,7 +37,13 @@ class Store(ABC):
 
     @abstractmethod
     def put(self, key: str, *pieces: Bytes) -> None:
-        """Replace a file atomically by the pieces, joined. Its folder must exist."""
+        """Replace a file atomically by the pieces, joined. Its folder must exist.
+
+        After a loss of power the file is the old or the new one, and after `sync_folder` the new.
+        """
+
+    def sync_folder(self, key: str) -> None:  # noqa: B027
+        """Make durable which files and folders a folder holds."""
 
     @abstractmethod
     def make_folder(self, key: str) -> None:
@@ -44,6 +52,18 @@ class Store(ABC):
     @abstractmethod
     def children(self, key: str = "") -> list[str]:
         """Name what a folder holds; nothing if there is no such folder."""
+
+    @abstractmethod
+    def files_under(self, key: str) -> list[str]:
+        """Return the keys of a folder's files, at any depth. A link counts as a file."""
+
+    @abstractmethod
+    def remove(self, key: str) -> None:
+        """Delete one file."""
+
+    @abstractmethod
+    def remove_all(self, keys: Sequence[str]) -> None:
+        """Delete files, and the folders that this leaves empty."""
 
     @abstractmethod
     def delete(self, key: str) -> None:

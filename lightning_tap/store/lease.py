@@ -61,6 +61,9 @@ class Lease:
     def release(self) -> None:
         """Delete the file. If storage doesn't answer soon, it is left to run out."""
         self._ended.set()
+        if self._thread.ident is None:  # `acquire` was interrupted, perhaps after its write
+            self._thread = threading.Thread(target=self._keep, name="tap-lease", daemon=True)
+            self._thread.start()
         self._thread.join(BEAT_SECONDS)
 
     def _is_beating(self, seen: bytes) -> bool:

@@ -3,9 +3,10 @@
 import os
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from http import HTTPStatus
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from lightning_tap.errors import TapError
@@ -84,7 +85,6 @@ class UrlStore(Store):
         return not self._connected().has_folders and self._request(key, write)
 
     def remove(self, key: str) -> None:
-        """Delete one file."""
         self._request(key, lambda files, path: files.rm_file(path))
 
     def make_folder(self, key: str) -> None:
@@ -104,6 +104,28 @@ class UrlStore(Store):
             return sorted({child.rpartition("/")[2] for child in found if child != path})
 
         return self._request(key, names)
+
+    def files_under(self, key: str) -> list[str]:
+        def find(files: Any, path: str) -> list[str]:
+            files.invalidate_cache()
+            return [key + name[len(path) :] for name in files.find(path) if name != path]
+
+        return self._request(key, find)
+
+    def remove_all(self, keys: Sequence[str]) -> None:
+        def remove(key: str) -> None:
+            def action(files: Any, path: str) -> None:
+                with suppress(FileNotFoundError):  # a try whose answer was lost has done it
+                    files.rm_file(path)
+
+            self._request(key, action, changes=True)
+
+        self.map(remove, keys)
+        if self._connected().has_folders:
+            folders = {str(parent) for key in keys for parent in PurePosixPath(key).parents[:-1]}
+            for folder in sorted(folders, reverse=True):
+                if not self.children(folder):
+                    self.delete(folder)
 
     def delete(self, key: str) -> None:
         def delete(files: Any, path: str) -> None:
@@ -127,9 +149,10 @@ class UrlStore(Store):
         # Through a store of its own, whose writes don't wait for the lease and give up soon.
         own = UrlStore(self._url, self._options, min(self._patience, _FIRST_CONTACT_SECONDS))
         lease = Lease(own, f"{key}.lease")
+        self._lease = lease  # first, so that `unlock` finds it wherever this is interrupted
         if not lease.acquire():
+            self._lease = None
             return False
-        self._lease = lease
         self.put(key, content)
         return True
 

@@ -1,56 +1,108 @@
 """Choosing how each chunk of a part is compressed."""
 
-from collections.abc import Callable
-
 import numpy as np
+from numcodecs import lz4
 from numpy.typing import NDArray
 
-from lightning_tap.format import frames
+from lightning_tap.format import frames, planes
 from lightning_tap.format.dtypes import DType
 from lightning_tap.store import Bytes
 
-_POOR_RATIO = 1.3
-_RETRY_EVERY = 32
 _SPARSE = 0.2  # with fewer values than this that are not zero, no shuffle is smaller and faster
 _SAMPLE_EVERY, _LEAST_SAMPLE = 1021, 32  # a prime, so that the sample is of all units
+_NOISE, _CONSTANT = 0.97, 0.05  # what LZ4 leaves of a byte plane
+_COMPARE_EVERY, _DRIFT = 128, 0.03
+_UNBEATABLE = 0.1  # no entropy coding makes less of a chunk than this, without finding matches
 
 
 class ChunkEncoder:
-    """Encodes the chunks of one part. Any thread may call it."""
+    """Encodes the chunks of one part. Several threads may use it at once.
 
-    def __init__(
-        self, dtype: DType, elements: int, compression: str, is_behind: Callable[[], bool]
-    ) -> None:
-        self._dtype = dtype
-        self._size = elements * dtype.stored.itemsize
-        self._compression = compression
-        self._is_behind = is_behind
-        self._ratio = 0.0
+    Floats have two codecs. Coding only the exponents is best for dense values, and LZ is best for
+    zeros and repeats. The two are compared on a part's first chunk, now and then after that, and
+    whenever a quick probe finds that the data has changed. In between, the winner is used.
+    """
 
-    def encode(self, number: int, raw: NDArray[np.uint8], is_full: bool) -> list[Bytes]:
-        """Return the pieces of a chunk's file."""
-        codec, dtype = self._codec(number, raw), self._dtype
-        pieces = None
-        if codec == "fast" and dtype.name == "bfloat16" and 2 * len(raw) == self._size:
-            pieces = frames.encode_bfloat16(raw)
-        if not pieces:
-            if not is_full and codec == "none":
-                codec = "fast"  # or a stream of a few bytes would take a whole chunk on disk
-            content = dtype.widen(raw)
-            if len(content) < self._size:
-                content = np.pad(content, (0, self._size - len(content)))
-            pieces = frames.encode(content, dtype.stored.itemsize, codec)
-        if codec != "none" and is_full:
-            self._ratio = self._size / sum(map(len, pieces))
-        return pieces
+    def __init__(self, dtype: DType, elements: int, compression: str, may_repeat: bool) -> None:
+        """`may_repeat` says that a chunk holds many records, which may well be equal."""
+        self.buffer_bytes = frames.bound(elements * dtype.stored.itemsize)
+        self._dtype, self._elements, self._compression = dtype, elements, compression
+        self._lz_codec = "small" if may_repeat or compression == "small" else "fast"
+        self._has_planes = planes.can_encode(dtype, elements)
+        # float64 has exponent bits in two planes, and float8 has no noise at all.
+        self._exponent_planes = {1: 4, 8: 2}.get(dtype.itemsize, 1)
+        self._lz_wins, self._last_probe, self._until_comparison = False, 0.0, 0
 
-    def _codec(self, number: int, raw: NDArray[np.uint8]) -> str:
-        if self._compression != "auto":
-            return self._compression
-        if self._dtype.stored.kind == "f" and _is_mostly_zeros(raw, self._dtype.itemsize):
-            return "sparse"  # a shuffle would scatter each value among the zeros
-        poor = 0 < self._ratio < _POOR_RATIO and number % _RETRY_EVERY
-        return "none" if poor and self._is_behind() else "fast"
+    def encode(
+        self, raw: NDArray[np.uint8], buffer: NDArray[np.uint8], is_full: bool, hurry: bool
+    ) -> int:
+        """Put a chunk at the start of a buffer of `buffer_bytes`, and return its length.
+
+        With `hurry`, `auto` leaves dense values uncompressed.
+        """
+        dtype, compression = self._dtype, self._compression
+        # A chunk that is not full is compressed, or a few bytes would take a whole chunk on disk.
+        if compression == "none" and is_full:
+            if self._has_planes and dtype.itemsize < dtype.stored.itemsize:
+                return planes.Planes(raw, dtype, self._elements, buffer).finish(coded=0)
+            return _fill(buffer, self._lz(raw, "none"))
+        if not self._has_planes:
+            return _fill(buffer, self._lz(raw, self._lz_codec))
+        if compression == "auto" and _is_mostly_zeros(raw, dtype.itemsize):
+            return _fill(buffer, self._lz(raw, "sparse"))
+
+        split = planes.Planes(raw, dtype, self._elements, buffer)
+        constant_planes, ratio = _probe(split.own_planes)
+        probe = constant_planes + min(ratio, 1)
+        coded = dtype.stored.itemsize if constant_planes else self._exponent_planes
+        self._until_comparison -= 1
+        has_changed = abs(probe - self._last_probe) > _DRIFT
+        if self._until_comparison < 0 or has_changed or compression == "small":
+            pieces = self._lz(raw, self._lz_codec)
+            lz_length = sum(map(len, pieces))
+            is_unbeatable = is_full and lz_length < _UNBEATABLE * len(raw) / dtype.itemsize
+            length = lz_length if is_unbeatable else split.finish(coded)
+            self._lz_wins, self._last_probe = lz_length <= length, probe
+            self._until_comparison = _COMPARE_EVERY
+            return _fill(buffer, pieces) if lz_length <= length else length
+        if self._lz_wins:
+            return _fill(buffer, self._lz(raw, self._lz_codec))
+        is_dense = not constant_planes and ratio > _NOISE
+        if hurry and compression == "auto" and is_dense and dtype.itemsize > 1:
+            coded = 0
+        return split.finish(coded)
+
+    def _lz(self, raw: NDArray[np.uint8], codec: str) -> list[Bytes]:
+        dtype = self._dtype
+        size = self._elements * dtype.stored.itemsize
+        can_stay_narrow = codec == "fast" and dtype.name == "bfloat16" and 2 * len(raw) == size
+        if can_stay_narrow and (pieces := frames.encode_bfloat16(raw)):
+            return pieces
+        content = dtype.widen(raw)
+        if len(content) < size:
+            padded = np.zeros(size, np.uint8)
+            padded[: len(content)] = content
+            content = padded
+        return frames.encode(content, dtype.stored.itemsize, codec)
+
+
+def _probe(byte_planes: NDArray[np.uint8]) -> tuple[int, float]:
+    """Count the low planes that are all but constant, and return what LZ4 leaves of the next.
+
+    That one is noise, which LZ4 skips through quickly, unless values repeat or are zero.
+    """
+    for number, plane in enumerate(byte_planes):
+        if (ratio := len(lz4.compress(plane, 5)) / len(plane)) > _CONSTANT:
+            return number, ratio
+    return len(byte_planes), 0.0
+
+
+def _fill(buffer: NDArray[np.uint8], pieces: list[Bytes]) -> int:
+    end = 0
+    for piece in pieces:
+        buffer[end : end + len(piece)] = np.frombuffer(piece, np.uint8)  # without the GIL
+        end += len(piece)
+    return end
 
 
 def _is_mostly_zeros(raw: NDArray[np.uint8], itemsize: int) -> bool:

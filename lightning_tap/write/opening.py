@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib import metadata
 
 from lightning_tap.config.settings import RunSettings
@@ -15,7 +16,9 @@ from lightning_tap.format.attempts import Attempt, Root, read_markers, read_root
 from lightning_tap.format.markers import Marker, marker_path, read_marker
 from lightning_tap.format.names import OWN
 from lightning_tap.store import TEMPORARY, Store
+from lightning_tap.write.overwrite import delete_run_files
 from lightning_tap.write.ranks import HostInfo, Ranks, share_of_cores
+from lightning_tap.write.recovery import recover
 
 _LOCK = f"{OWN}/{nodes.METADATA}"
 _SIGHT_SECONDS = 5.0  # a network file system may show a new file late
@@ -87,10 +90,10 @@ def open_attempt(
                 f"{outcome.lost_steps[-1]}: the checkpoint is past them, but not every rank had "
                 "committed them. To record them, resume from an earlier checkpoint"
             )
+        return replace(outcome, cores=share_of_cores(seat, [answer[1] for answer in answers]))
     except BaseException:
         store.unlock()
         raise
-    return replace(outcome, cores=share_of_cores(seat, [answer[1] for answer in answers]))
 
 
 def _blindness(store: Store, opening: AttemptInfo, rank: int) -> str | None:
@@ -127,6 +130,8 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeIn
     root = _run_to_continue(store, settings, origin) or _start_afresh(store, origin.new_id)
 
     markers = read_markers(store, root)
+    if markers:
+        store.map(partial(recover, store), markers[-1])
     next_steps: dict[str, int] = {}
     for shown in shown_steps(root.attempts, markers):
         next_steps |= {s: max(last + 1, next_steps.get(s, 0)) for s, last in shown.items()}
@@ -195,10 +200,7 @@ def _start_afresh(store: Store, run_id: str) -> Root:
     # The empty root comes first, so that a kill at any point leaves a run that opens.
     root = Root(run_id)
     root.write(store)
-    groups = [name for name in store.children() if name != OWN]
-    for path in groups + [f"{OWN}/{name}" for name in store.children(OWN)]:
-        if store.get(f"{path}/{nodes.METADATA}") is not None:  # the user's own files stay
-            store.delete(path)
+    delete_run_files(store)
     return root
 
 

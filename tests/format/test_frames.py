@@ -1,5 +1,6 @@
 """How chunks are compressed. Frames that we put together are checked by Blosc's own decoder."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -31,18 +32,18 @@ def test_a_frame_of_bfloat16_decodes_as_float32(monkeypatch, values, count, thre
     assert np.array_equal(decoded[:, 1], tensor.view(torch.uint16).numpy())
 
 
-def test_chunks_are_widened_only_if_they_are_odd_small_or_noise(monkeypatch, path):
-    widened, widen = set(), DType.widen
-    monkeypatch.setattr(DType, "widen", lambda s, raw: widened.add(len(raw)) or widen(s, raw))
+def test_dense_bfloat16_is_widened_only_for_the_first_comparison_with_lz(monkeypatch, path):
+    widened, widen = Counter(), DType.widen
+    monkeypatch.setattr(DType, "widen", lambda s, raw: widened.update([len(raw)]) or widen(s, raw))
     tensors = {
         "usual": torch.randn(1024, 768).bfloat16(),
-        "noise": torch.randint(1 << 16, (1024, 1024)).to(torch.int16).view(torch.bfloat16),
-        "odd": torch.randn(8, 100_003).bfloat16(),
-        "small": torch.randn(8, 8).bfloat16(),
+        "odd": torch.randn(5, 100_003).bfloat16(),
     }
     with DataSaver(path) as saver:
-        saver.save(tensors)
-    assert widened == {tensors[name].nbytes for name in ("noise", "odd", "small")}
+        for _ in range(3):
+            saver.save(tensors)
+            saver.flush()
+    assert widened == {tensors["odd"].nbytes: 1}
     for name, tensor in tensors.items():
         assert_same(open_run(path)[name].tensor(0), tensor, name)
 
@@ -59,5 +60,8 @@ def test_auto_stores_sparse_values_smaller_than_fast_and_dense_ones_alike(dtype)
             assert_same(open_run(compression)[name].tensor(0), tensor)
             files = Path(compression, name).glob("*/data/c.*")
             sizes[compression, name] = sum(file.stat().st_size for file in files)
-    assert 0 < sizes["auto", "sparse"] < 0.6 * sizes["fast", "sparse"]
+    wide = (tensors["sparse"].float() if dtype == torch.bfloat16 else tensors["sparse"]).numpy()
+    bit_shuffled = len(Blosc("lz4", 5, Blosc.BITSHUFFLE).encode(wide))
+    assert sizes["auto", "sparse"] < sizes["fast", "sparse"]
+    assert 0 < sizes["auto", "sparse"] < 0.6 * bit_shuffled
     assert sizes["auto", "dense"] == sizes["fast", "dense"]

@@ -19,7 +19,7 @@ X = torch.randn(7, 4, 900, generator=torch.Generator().manual_seed(0))
 @pytest.fixture
 def run_path(path):
     """Two steps to a chunk, so the last chunk is half full."""
-    with DataSaver(path, host_memory="1MiB", workers=1) as saver:
+    with DataSaver(path, host_memory="2MiB", workers=1) as saver:
         for step, x in enumerate(X):
             saver.save({"x": x, "other": x[0]})
             if step == 2:

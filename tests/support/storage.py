@@ -6,14 +6,19 @@ from lightning_tap import store
 
 
 def before_each_write(monkeypatch, action):
-    """Call `action(key)` before a file is written."""
-    put = store.LocalStore.put
+    """Call `action(key)` before a file is written, or written into."""
 
-    def watched(self, key, *pieces):
-        action(key)
-        put(self, key, *pieces)
+    def watch(name):
+        write = getattr(store.LocalStore, name)
 
-    monkeypatch.setattr(store.LocalStore, "put", watched)
+        def watched(self, key, *args, **kwargs):
+            action(key)
+            write(self, key, *args, **kwargs)
+
+        monkeypatch.setattr(store.LocalStore, name, watched)
+
+    for name in ("put", "write_new", "write_at"):
+        watch(name)
 
 
 def slow_down(monkeypatch, seconds):

@@ -16,6 +16,7 @@ from tensordict import TensorDict
 
 from lightning_tap import ConfigError, DataSaver, TapError, open_run
 from lightning_tap.format.dtypes import DTYPES
+from lightning_tap.write.encoder import ChunkEncoder
 from lightning_tap.write.workers import Workers
 from tests.support.checks import ROOT, assert_same, run_python
 from tests.support.storage import before_each_write, eventually, slow_down
@@ -187,8 +188,15 @@ def test_training_waits_for_slow_storage_within_the_cap(monkeypatch, path):
     assert np.array_equal(open_run(path)["x"][:], x.flatten(0, 1))
 
 
-def test_auto_leaves_only_poorly_compressing_chunks_as_they_are_when_behind(monkeypatch, tmp_path):
-    slow_down(monkeypatch, 0.003)
+@pytest.mark.parametrize("limit", ["cores", "storage"])
+def test_auto_leaves_dense_chunks_as_they_are_when_the_cores_are_behind(
+    monkeypatch, tmp_path, limit
+):
+    if limit == "storage":
+        slow_down(monkeypatch, 0.02)
+    else:
+        encode = ChunkEncoder.encode
+        monkeypatch.setattr(ChunkEncoder, "encode", lambda *a: time.sleep(0.01) or encode(*a))
     step = {"noise": torch.randn(64, 1024), "sparse": torch.randn(64, 1024) * torch.eye(64, 1024)}
     sizes = {}
     for compression in ("auto", "fast"):
@@ -204,7 +212,7 @@ def test_auto_leaves_only_poorly_compressing_chunks_as_they_are_when_behind(monk
                 parts_of(tmp_path / compression, name)["rank0"]["data"][-64:], tensor
             )
     assert sizes["auto", "sparse"] == sizes["fast", "sparse"]
-    assert sizes["auto", "noise"] > sizes["fast", "noise"]
+    assert (sizes["auto", "noise"] > 1.06 * sizes["fast", "noise"]) == (limit == "cores")
 
 
 def test_a_long_index_spans_chunks_and_forces_early_commits(path):

@@ -1,0 +1,81 @@
+"""Deleting an old run's files, and none that a user has put among them.
+
+The files are known by their names and their metadata, not by the markers. A writer that was killed
+leaves parts that no marker lists, and `mode="overwrite"` must also clear a run that is damaged.
+"""
+
+import json
+import re
+from contextlib import suppress
+
+from lightning_tap.config.values import STAGES
+from lightning_tap.format import nodes
+from lightning_tap.format.names import OWN
+from lightning_tap.store import TEMPORARY, Store
+
+_PART = r"rank\d+(?:-attempt\d+)?(?:-\d+)?"
+_STREAM = rf"(?:(?:{'|'.join(STAGES)}|{OWN})/[^/]+/)?[^/]+"
+_UNFINISHED = rf"\.[0-9a-f]+{re.escape(TEMPORARY)}"
+_METADATA = rf"zarr\.json(?:{_UNFINISHED})?"
+_ARRAY_FILE = rf"(?:data|index|checksums|chunks)/(?:{_METADATA}|c(?:\.\d+)+(?:{_UNFINISHED})?)"
+_PART_FILE = re.compile(rf"({_STREAM}/{_PART})/(?:{_METADATA}|{_ARRAY_FILE})")
+_MARKER_FILE = re.compile(rf"{OWN}/attempt\d+-rank\d+/{_METADATA}")
+_GROUP_FILE = re.compile(rf"(.+)/{_METADATA}")
+_MAY_LINK_TO_PARTS = re.compile(rf"(?:{'|'.join(STAGES)})(?:/[^/]+)?|{_STREAM}(?:/{_PART})?")
+
+
+def delete_run_files(store: Store) -> None:
+    """Delete the parts, their groups and the markers. The root and the lock stay."""
+    files = [key for name in store.children() for key in store.files_under(name)]
+    in_parts = {key: found[1] for key in files if (found := _PART_FILE.fullmatch(key))}
+    parts = sorted(set(in_parts.values()))
+    verdicts = store.map(lambda path: _is_our_part(store, path), parts)
+    ours = {path for path, is_ours in zip(parts, verdicts, strict=True) if is_ours}
+    doomed = [key for key, path in in_parts.items() if path in ours]
+    links = [key for key in files if _links_to_parts(store, key)]
+    doomed += links + [key for key in files if _MARKER_FILE.fullmatch(key)]
+
+    # A group goes with its parts, unless it has attributes or nodes of the user's.
+    groups = {group for path in [*ours, *links] for group in _groups_above(path)} - {OWN}
+    remaining = set(files).difference(doomed)
+    candidates = sorted(groups)
+    documents = store.map(lambda path: store.get(f"{path}/{nodes.METADATA}"), candidates)
+    plain = {path for path, raw in zip(candidates, documents, strict=True) if _is_plain(raw)}
+    owners = {key: found[1] for key in remaining if (found := _GROUP_FILE.fullmatch(key))}
+    for path in set(owners.values()) - plain:
+        plain.difference_update(_groups_above(path))
+    store.remove_all(doomed + [key for key, path in owners.items() if path in plain])
+
+
+def _groups_above(path: str) -> list[str]:
+    segments = path.split("/")
+    return ["/".join(segments[:depth]) for depth in range(1, len(segments))]
+
+
+def _attributes(raw: bytes | None) -> dict[str, object] | None:
+    """Return a node's attributes, or None if its metadata is missing or damaged."""
+    with suppress(ValueError, TypeError, AttributeError):
+        return dict(json.loads(raw or b"").get("attributes", {}))
+    return None
+
+
+def _is_our_part(store: Store, path: str) -> bool:
+    attributes = _attributes(store.get(f"{path}/{nodes.METADATA}"))
+    return attributes is None or {"torch_dtype", "folded", "requires"} <= attributes.keys()
+
+
+def _is_plain(raw: bytes | None) -> bool:
+    return not _attributes(raw) and not nodes.is_array(raw)
+
+
+def _links_to_parts(store: Store, key: str) -> bool:
+    """Say whether this is a link to folders of the run, which the new run must not follow."""
+    if not _MAY_LINK_TO_PARTS.fullmatch(key) or key.endswith(nodes.METADATA):
+        return False
+    try:
+        names = store.children(key)
+    except OSError:  # it is a file
+        return False
+    is_upper_group = key.partition("/")[0] in STAGES and key.count("/") < 2
+    has_parts = any(re.fullmatch(_PART, name) for name in [key.rpartition("/")[2], *names])
+    return nodes.METADATA in names and (is_upper_group or has_parts)

@@ -1,0 +1,318 @@
+"""The arrays of one part that is being written: its layout, its chunks and its commits."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import xxhash
+from crc32c import crc32c
+from numpy.typing import NDArray
+
+from lightning_tap.format import frames, index, nodes
+from lightning_tap.format.chunks import Grid
+from lightning_tap.format.dtypes import DTYPES, DType
+from lightning_tap.format.markers import PartEntry
+from lightning_tap.format.names import StreamName
+from lightning_tap.format.parts import PartInfo
+from lightning_tap.format.shards import ShardGrid
+from lightning_tap.store import LocalStore, aligned_buffer
+from lightning_tap.write.encoder import ChunkEncoder
+from lightning_tap.write.placement import Files, Objects, Placement, Shards, StoredChunk
+from lightning_tap.write.storage import RunStorage
+
+_STATE_KINDS = ("state_dict", "optimizer", "")  # a DataSaver's streams have no kind
+_LEAST_SHARDED_BYTES, _LEAST_SHARDED_STATE_BYTES = 64 << 10, 4 << 10
+_LARGEST_SHARDED_CHUNK_BYTES = 1 << 20
+_TABLE_ROWS = 2048
+_STOP = index.COLUMNS.index("stop")
+_SMOOTHING = 0.1
+_RANGES = {
+    "float16": "which ends at 65504: write dtype: bfloat16 to keep the range",
+    "bfloat16": "which ends at 3.39e38: if the tensor had none, leave dtype out",
+}
+
+
+@dataclass
+class WriteContext:
+    """What all the parts of one writer share."""
+
+    storage: RunStorage
+    compression: str
+    encoding: Callable[[], AbstractContextManager[object]]
+    is_behind: Callable[[], bool]
+    notify: Callable[[str], object]
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    bytes_encoded: int = 0
+    bytes_written: int = 0
+    cpu_excess_seconds: float = 0.0
+    """How much longer recent chunks took to encode than to write."""
+    per_thread: threading.local = field(default_factory=threading.local)
+
+    def buffer(self, size: int) -> NDArray[np.uint8]:
+        """Return this thread's buffer for an encoded chunk."""
+        buffer = getattr(self.per_thread, "buffer", None)
+        if buffer is None or len(buffer) < size:
+            buffer = self.per_thread.buffer = np.frombuffer(aligned_buffer(size), np.uint8)
+        return buffer
+
+    def should_hurry(self) -> bool:
+        """Say whether compressing less would help. It would not, if storage is the limit."""
+        return self.cpu_excess_seconds > 0 and self.is_behind()
+
+
+class PartFiles:
+    """Workers write a part's chunks, and one thread at a time commits them."""
+
+    def __init__(
+        self,
+        context: WriteContext,
+        stream: StreamName,
+        name: str,
+        info: PartInfo,
+        shape: tuple[int, ...],
+        max_chunk_bytes: int,
+        is_cast: bool,
+    ) -> None:
+        self.path = f"{stream.path}/{name}"
+        self.dtype = dtype = DTYPES[info.torch_dtype or "uint8"]
+        self._context, self._stream, self._info = context, stream, info
+        self._may_overflow = is_cast
+        storage, store = context.storage, context.storage.store
+        self._is_state = info.folded == 0 and stream.kind in _STATE_KINDS
+        self.grid, self._shards = _choose_layout(
+            self.path,
+            dtype,
+            shape,
+            info.folded,
+            max_chunk_bytes,
+            is_state=self._is_state,
+            can_shard=isinstance(store, LocalStore),
+        )
+        self._data_path = data = f"{self.path}/data"
+        self._placement: Placement
+        if not isinstance(store, LocalStore):
+            self._placement = Objects(storage, data, self.grid)
+        elif self._shards:
+            self._placement = Shards(storage, store, data, self._shards, dtype.itemsize)
+        else:
+            self._placement = Files(storage, store, data, self.grid)
+        may_repeat = self._is_state and self.grid.chunk_shape[0] > 1
+        self._encoder = ChunkEncoder(dtype, self.grid.chunk_size, context.compression, may_repeat)
+
+        # Under the context's lock.
+        self._chunks: dict[int, StoredChunk] = {}
+        """The latest version of each chunk that no commit has taken as final."""
+        self._shown: list[StoredChunk] = []
+        """The versions of the unfinished chunk that a marker shows, or is about to show."""
+        self._final_chunks = self._file_bytes = 0
+
+        # The commit's own.
+        columns = index.columns(info.folded)
+        describe = partial(nodes.index_array, columns=columns)
+        self._index = _Table(storage, f"{self.path}/index", (len(columns),), describe)
+        table, row = ("chunks", (len(nodes.CHUNK_COLUMNS),)) if self._shards else ("checksums", ())
+        self._table = _Table(storage, f"{self.path}/{table}", row, nodes.checksums_array)
+        self._tail: StoredChunk | None = None
+        self._first_step = self._metadata_digest = 0
+
+    def write_chunk(self, number: int, raw: NDArray[np.uint8], final: bool) -> None:
+        """Store a chunk, or a longer version of one that was not final.
+
+        Chunks may come at once and in any order, but calls for one number must not overlap.
+        """
+        context = self._context
+        with context.lock:
+            older = self._chunks.get(number)
+            if number < self._final_chunks or not len(raw):
+                return
+            if older and older.raw_bytes == len(raw):
+                older.is_final |= final
+                return
+        is_full = len(raw) == self.grid.span(number)[1] * self.dtype.itemsize
+        chunk = StoredChunk(number, len(raw), final or is_full)
+        if self._is_state and is_full and isinstance(self._placement, Shards):
+            growth = self._share_or_store(self._placement, chunk, raw)
+        else:
+            growth = self._store(chunk, raw, is_full, older)
+        with context.lock:
+            self._chunks[number] = chunk
+            self._file_bytes += growth
+            context.bytes_written += growth
+            context.bytes_encoded += len(raw) - (older.raw_bytes if older else 0)
+            is_needed = older in self._shown
+        if older and not is_needed:
+            self._placement.discard(older)
+
+    def commit(self, records: NDArray[np.int64]) -> PartEntry:
+        """Publish the chunks that new index rows need, then the data's shape, then the rows."""
+        storage, dtype, grid = self._context.storage, self.dtype, self.grid
+        if not self._index.rows:
+            self._first_step = int(records[0, 0])
+            self._metadata_digest = self._info.digest(
+                self.path, dtype.stored.name, grid, self._shards
+            )
+            attributes = self._info.attributes(self._shards)
+            storage.put(f"{self.path}/{nodes.METADATA}", nodes.group(attributes))
+            storage.make_folders(self._data_path)
+            storage.note_new_folder(self.path)
+        rows = int(records[-1, _STOP])
+        final, tail = self._take_chunks(rows * grid.row_size)
+        self._placement.publish([*final, tail] if tail else final)
+        self._tail = tail
+        if final and self._shards:
+            self._table.append(np.array([(c.checksum, c.offset, c.length) for c in final], "i8"))
+        elif final:
+            self._table.append(np.array([chunk.checksum for chunk in final], "i8"))
+        is_small = self._context.compression == "small"
+        document = nodes.data_array(rows, grid, dtype.stored, is_small, self._shards)
+        storage.put(f"{self._data_path}/{nodes.METADATA}", document)
+        self._index.append(records)
+        tail = tail or StoredChunk(0, 0, is_final=False)
+        return PartEntry(
+            records=self._index.rows,
+            first_step=self._first_step,
+            last_step=int(records[-1, 0]),
+            recorded_bytes=rows * grid.row_size * dtype.itemsize,
+            stored_bytes=self._file_bytes,
+            metadata_digest=self._metadata_digest,
+            index_digest=self._index.digest,
+            final_chunks=self._table.rows,
+            checksums_digest=self._table.digest,
+            tail_bytes=tail.raw_bytes // dtype.itemsize * dtype.stored.itemsize,
+            tail_digest=tail.content_digest,
+            tail_offset=tail.offset if self._shards else None,
+            tail_length=tail.length if self._shards else None,
+        )
+
+    def after_commit(self) -> None:
+        """Free the versions of the unfinished chunk that only older markers showed."""
+        with self._context.lock:
+            earlier = [chunk for chunk in self._shown if chunk is not self._tail]
+            self._shown = [self._tail] if self._tail else []
+        for chunk in earlier:
+            if not chunk.is_final:  # or it was declared final as it was, and stays where it is
+                self._placement.discard(chunk)
+
+    def _take_chunks(self, elements: int) -> tuple[list[StoredChunk], StoredChunk | None]:
+        """Return the chunks up to an element that have become final, and the unfinished one."""
+        stop = self.grid.number_at(elements - 1) + 1 if elements else 0
+        with self._context.lock:
+            final = [self._chunks[number] for number in range(self._final_chunks, stop)]
+            tail = final.pop() if final and not final[-1].is_final else None
+            if tail and tail not in self._shown:
+                self._shown.append(tail)
+            for chunk in final:
+                del self._chunks[chunk.number]
+            self._final_chunks += len(final)
+        return final, tail
+
+    def _share_or_store(self, shards: Shards, chunk: StoredChunk, raw: NDArray[np.uint8]) -> int:
+        """Point at the bytes of the same slab's last chunk, if its content was the same."""
+        with self._context.encoding():
+            content_hash = xxhash.xxh3_128_intdigest(raw.data)
+        shard, _ = shards.shard_of(chunk.number)
+        with shard.sharing:  # or workers with the same slab of several steps would all store it
+            if shard.latest and shard.latest[0] == content_hash:
+                same = shard.latest[1]
+                chunk.checksum, chunk.offset, chunk.length = same.checksum, same.offset, same.length
+                return 0
+            growth = self._store(chunk, raw, is_full=True, older=None)
+            shard.latest = content_hash, chunk
+        return growth
+
+    def _store(
+        self, chunk: StoredChunk, raw: NDArray[np.uint8], is_full: bool, older: StoredChunk | None
+    ) -> int:
+        context, dtype = self._context, self.dtype
+        buffer = context.buffer(self._encoder.buffer_bytes)
+        started = time.perf_counter()
+        with context.encoding():
+            if self._may_overflow and dtype.has_infinity(raw):
+                self._may_overflow = False  # it is said once
+                context.notify(
+                    f"{self._stream} holds infinities after its cast to {dtype.name}, "
+                    + _RANGES[dtype.name]
+                )
+            if not chunk.is_final:  # a marker vouches for it by its content, since it will grow
+                chunk.content_digest = crc32c(dtype.widen(raw).data)
+            chunk.length = self._encoder.encode(raw, buffer, is_full, context.should_hurry())
+        chunk.checksum = frames.checksum_of(buffer.data[: chunk.length])
+        encoded = time.perf_counter()
+        context.storage.make_folders(self._data_path)
+        growth = self._placement.write(chunk, buffer, older)
+        excess = (encoded - started) - (time.perf_counter() - encoded)
+        context.cpu_excess_seconds += _SMOOTHING * (excess - context.cpu_excess_seconds)
+        return growth
+
+
+def _choose_layout(
+    path: str,
+    dtype: DType,
+    shape: tuple[int, ...],
+    folded: int,
+    max_chunk_bytes: int,
+    *,
+    is_state: bool,
+    can_shard: bool,
+) -> tuple[Grid, ShardGrid | None]:
+    """Choose a part's chunks and shards by the shape of its first record.
+
+    Small records get no shards: their last chunk is nearly always unfinished, and a file of its own
+    is the cheapest way to replace it at each commit.
+    """
+    elements = min(max_chunk_bytes // dtype.itemsize, 2 * max_chunk_bytes // dtype.stored.itemsize)
+    record, record_rows = math.prod(shape), math.prod(shape[:folded])
+    if can_shard:
+        # A chunk that ends with its record is written at once, and no commit finds it unfinished.
+        largest = min(elements, _LARGEST_SHARDED_CHUNK_BYTES // dtype.itemsize)
+        record_bytes = record * dtype.itemsize
+        if is_state and record_bytes >= _LEAST_SHARDED_STATE_BYTES and 64 * record >= largest:
+            grid = Grid.fit(shape, min(largest, record))
+            return grid, ShardGrid.by_slab(grid)
+        if record_bytes >= _LEAST_SHARDED_BYTES and 2 * record >= largest:
+            grid = Grid.fit(shape[folded:], largest, record_rows)
+            if record <= largest:
+                grid = Grid(grid.row_shape, (record_rows, *grid.row_shape))
+            return grid, ShardGrid.in_order(grid)
+    if 16 * record <= elements:
+        # Streams of one shape would else all fill up in one step, and need twice the memory.
+        elements -= elements // 100 * (crc32c(path.encode()) % 16)
+    return Grid.fit(shape[folded:], elements, record_rows), None
+
+
+class _Table:
+    """An int64 array that grows by a few rows at each commit."""
+
+    def __init__(
+        self,
+        storage: RunStorage,
+        path: str,
+        row_shape: tuple[int, ...],
+        describe: Callable[[int, Grid], bytes],
+    ) -> None:
+        self.rows = self.digest = 0
+        self._storage, self._path, self._describe = storage, path, describe
+        self._grid = Grid(row_shape, (_TABLE_ROWS, *row_shape))
+        self._last_chunk = b""  # kept encoded: it is a hundred times smaller so
+
+    def append(self, rows: NDArray[np.int64]) -> None:
+        grid, flat = self._grid, rows.reshape(-1)
+        if not self.rows:
+            self._storage.note_new_folder(self._path)
+        first = self.rows * grid.row_size
+        for number, start, stop in grid.cover(first, first + len(flat)):
+            if start:
+                chunk = frames.decode(self._last_chunk, 8 * grid.chunk_size).view(np.int64)
+            else:
+                chunk = np.full(grid.chunk_size, index.UNKNOWN, np.int64)
+            chunk[start:stop], flat = flat[: stop - start], flat[stop - start :]
+            self._last_chunk = b"".join(frames.encode(chunk.view(np.uint8), 8, "small"))
+            self._storage.put(f"{self._path}/{grid.key(number)}", self._last_chunk)
+        self.rows += len(rows)
+        self.digest = crc32c(rows.tobytes(), self.digest)
+        self._storage.put(f"{self._path}/{nodes.METADATA}", self._describe(self.rows, grid))
