@@ -155,8 +155,12 @@ class LocalStore(Store):
 
     def lock(self, key: str, content: bytes) -> bool:
         # The lock has a file of its own, since on SMB no one else can read a file that is locked.
-        if sys.platform != "win32" and not self._flock(self._root / f"{key}.lock"):
-            return False
+        if sys.platform != "win32":
+            if not self._flock(self._root / f"{key}.lock"):
+                return False
+            if _is_locked(self._root / key):  # as version 0.1.0 locks a run
+                self.unlock()
+                return False
         if self.get(key) != content:
             self.put(key, content)
         return True
@@ -211,6 +215,17 @@ class LocalStore(Store):
             return
         self._can_write_directly = False
         syscalls.write(path, offset, content, flags, evict=True)
+
+
+def _is_locked(path: Path) -> bool:
+    import fcntl
+
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 _LOCK_HOLDERS: weakref.WeakSet[LocalStore] = weakref.WeakSet()

@@ -234,7 +234,8 @@ def test_a_folder_in_use_is_left_alone(run, tmp_path):
 
 
 def test_a_failed_export_leaves_nothing(monkeypatch, run, path, tmp_path):
-    (path / "x/rank0/data/c.20.0").unlink()
+    shard = path / "x/rank0/data/c.0.0"
+    shard.write_bytes(shard.read_bytes()[: shard.stat().st_size // 2])
     with pytest.raises(DamageError, match="x is damaged at step"):
         run.to_memmap("acts", {"x": "x"})
     assert not (tmp_path / "acts").exists()
@@ -247,14 +248,12 @@ def test_a_failed_export_leaves_nothing(monkeypatch, run, path, tmp_path):
 @pytest.mark.slow
 def test_a_killed_export_never_opens_and_can_be_run_again(run, tmp_path):
     code = """
-        import os, signal
-        from lightning_tap import open_run, store
-        get = store.LocalStore.get
-        def fatal(self, key):
-            if key.endswith("data/c.20.0"):
-                os.kill(os.getpid(), signal.SIGKILL)
-            return get(self, key)
-        store.LocalStore.get = fatal
+        import itertools, os, signal, pytest
+        from lightning_tap import open_run
+        from tests.support.storage import before_each_chunk_read
+        reads = itertools.count()
+        fatal = lambda name: next(reads) == 20 and os.kill(os.getpid(), signal.SIGKILL)
+        before_each_chunk_read(pytest.MonkeyPatch(), fatal)
         open_run("run.zarr").to_memmap("acts", {"old": "x"})
     """
     run_python(code, status=-9)

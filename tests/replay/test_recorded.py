@@ -9,16 +9,17 @@ import pytest
 import torch
 import zarr
 
-from lightning_tap import ConfigError, DamageError, DataSaver, ReplayLoader, open_run, store
+from lightning_tap import ConfigError, DamageError, DataSaver, ReplayLoader, open_run
 from tests.support.checks import assert_same
+from tests.support.storage import before_each_chunk_read
 
 
 @pytest.fixture
 def reads(monkeypatch):
     """How often each chunk's file was read."""
-    keys, get = [], store.LocalStore.get
-    monkeypatch.setattr(store.LocalStore, "get", lambda s, key: keys.append(key) or get(s, key))
-    return lambda stream: Counter(k for k in keys if k.startswith(stream) and "/data/c." in k)
+    keys = []
+    before_each_chunk_read(monkeypatch, keys.append)
+    return lambda stream: Counter(key for key in keys if key.startswith(stream))
 
 
 def chunk_rows(path):

@@ -8,20 +8,16 @@ import pytest
 import torch
 import zarr
 
-from lightning_tap import ConfigError, DataSaver, open_run, store
+from lightning_tap import ConfigError, DataSaver, open_run
 from lightning_tap.read.cache import SHARED_CACHE
 from tests.support.checks import run_python
+from tests.support.storage import before_each_chunk_read
 
 
 @pytest.fixture
 def chunk_reads(monkeypatch):
-    reads, get = Counter(), store.LocalStore.get
-
-    def counted(self, key):
-        reads.update([key] * ("/data/c." in key))
-        return get(self, key)
-
-    monkeypatch.setattr(store.LocalStore, "get", counted)
+    reads = Counter()
+    before_each_chunk_read(monkeypatch, lambda name: reads.update([name]))
     return reads
 
 

@@ -21,6 +21,23 @@ def before_each_write(monkeypatch, action):
         watch(name)
 
 
+def before_each_chunk_read(monkeypatch, action):
+    """Call `action(name)` before data is read. A chunk in a shard is named with its offset."""
+
+    def watch(name):
+        read = getattr(store.LocalStore, name)
+
+        def watched(self, key, *span):
+            if "/data/c." in key:
+                action(f"{key}@{span[0]}" if span else key)
+            return read(self, key, *span)
+
+        monkeypatch.setattr(store.LocalStore, name, watched)
+
+    for name in ("get", "get_range"):
+        watch(name)
+
+
 def slow_down(monkeypatch, seconds):
     """Make each chunk take so long."""
     before_each_write(monkeypatch, lambda key: time.sleep(seconds * ("/data/c." in key)))
