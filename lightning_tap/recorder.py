@@ -11,11 +11,12 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_tap.capture import compiled
+from lightning_tap.capture.logs import LogFunction
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.arguments import several
-from lightning_tap.config.settings import tap_settings
+from lightning_tap.config.settings import TapSettings, tap_settings
 from lightning_tap.config.values import STAGES
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import ConfigError, TapError
@@ -43,6 +44,8 @@ class Recorder:
         resume: What `state_dict()` returned at the checkpoint that training goes on from.
         distributed: Under torch.distributed all ranks make a recorder together and write one
             run. False writes a run of one's own.
+        log: A function that takes a dictionary of numbers and their step, such as `wandb.log`. It
+            gets those of the rules with `log: true`, and of a rule that is given as keywords.
     """
 
     def __init__(
@@ -55,9 +58,13 @@ class Recorder:
         scaler: GradScaler | None = None,
         resume: Mapping[str, Any] | None = None,
         distributed: bool = True,
+        log: LogFunction | None = None,
         **settings: Any,
     ) -> None:
+        if log and (settings.get("reduce") or not settings.get("rules")):
+            settings["log"] = True  # for the rule that the keywords make
         checked = tap_settings({"path": path, **settings})
+        _check_log(log, checked)
         progress = Progress() if resume is None else Progress.from_dict(resume)
         if not (path := checked.path or progress.path):
             raise ConfigError("path is missing: write Recorder(model, 'run.zarr', ...)")
@@ -70,11 +77,13 @@ class Recorder:
         if not all(isinstance(optimizer, Optimizer) for optimizer in self._given.optimizers):
             raise ConfigError(f"optimizers={optimizers!r:.60}: give a list of torch optimizers")
         if not self._given.optimizers and (
-            needy := sorted(plan.kinds & {"param_grad", "optimizer"})
+            needy := sorted(plan.kinds & {"param_grad", "update", "optimizer"})
         ):
             raise ConfigError(f"recording {needy[0]!r} needs the optimizer: add optimizers=[...]")
         origin = resume_info(progress, resume is not None, new_run_id())
-        self._recording = Recording(path, checked, plan, ranks, progress, origin, STAGES)
+        self._recording = Recording(
+            path, checked, plan, ranks, progress, origin, STAGES, log or None
+        )
         self._session = self._recording.session
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
         self._closed = False
@@ -90,7 +99,8 @@ class Recorder:
         """Make a recorder from a settings file. Keywords override it, and give the optimizers."""
         own = ("optimizers", "schedulers", "scaler", "resume", "distributed")
         objects = {key: overrides.pop(key) for key in own if key in overrides}
-        return cls(model, **objects, **load_keys(file, overrides))
+        function = {"log": overrides.pop("log")} if callable(overrides.get("log")) else {}
+        return cls(model, **objects, **{**load_keys(file, overrides), **function})
 
     @property
     def path(self) -> str:
@@ -196,6 +206,16 @@ class Recorder:
         except BaseException:  # Ctrl-C may have come before closing began
             self._recording.close(failed=True)
             raise
+
+
+def _check_log(log: object, settings: TapSettings) -> None:
+    is_wanted = any(rule.log for rule in settings.rules)
+    if (is_wanted or log) and not callable(log):
+        raise ConfigError(
+            "log needs a function of the numbers and their step: write Recorder(..., log=wandb.log)"
+        )
+    if log and not is_wanted:
+        raise ConfigError("log would get no numbers: add log: true to a rule that has reduce")
 
 
 def _unwrapped(optimizer: Any) -> Any:

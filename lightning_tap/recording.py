@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.filesize import decimal
 
+from lightning_tap.capture.logs import LogFunction
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.session import Session
@@ -40,9 +41,12 @@ class Recording:
         progress: Progress,
         resume: ResumeInfo,
         stages: Sequence[str],
+        log: LogFunction | None,
     ) -> None:
         self.writer = Writer(path, settings, ranks, resume, plan.windows())
-        self.session = Session(plan, self.writer, progress, stages)
+        self.session = Session(
+            plan, self.writer, progress, stages, settings.sample_id, settings.name, log
+        )
         self._plan, self._progress, self._stages = plan, progress, stages
         self._first_update = self.session.count("train")
         self._projections = list(_PROJECT_AFTER_UPDATES)
@@ -92,6 +96,8 @@ class Recording:
                 self.writer.close(failed=True)
             raise
         opened_at, self._opened_at = self._opened_at, None
+        if opened_at is not None:
+            self.session.report_arrivals(is_last=True)
         if opened_at is None or self.writer.has_failed:
             return
         if self.writer.verbose:

@@ -1,5 +1,7 @@
 """What autograd knows and has no public way to tell."""
 
+import inspect
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +44,26 @@ def in_reentrant_checkpoint() -> bool:
         return False
     hooks = torch_api.saved_tensor_hooks(True)
     return not (hooks and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook"))
+
+
+def checkpoint_region() -> tuple[object | None, bool]:
+    """Identify the non-reentrant checkpoint that is running, and say whether this is its rerun.
+
+    Both runs give equal objects. Outside a checkpoint, or if torch has changed, that is None.
+    """
+    if not (hooks := torch_api.saved_tensor_hooks(True)):
+        return None, False
+    pack = inspect.unwrap(hooks[0])
+    if not getattr(pack, "__qualname__", "").startswith(
+        ("_checkpoint_hook", "_recomputation_hook")
+    ):
+        return None, False
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "frame" in cells:
+        return weakref.ref(cells["frame"].cell_contents), False
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents, True
+    return None, False
 
 
 def hook_tensor(tensor: Any, node: Any, hook: Callable[[Tensor], None]) -> TensorHook:

@@ -46,6 +46,7 @@ def remove_hook(owner: nn.Module | Optimizer, hook: object) -> None:
         for key in [key for key, other in table.items() if other == hook]:
             if isinstance(owner, nn.Module):
                 owner._forward_pre_hooks_with_kwargs.pop(key, None)
+                owner._forward_hooks_with_kwargs.pop(key, None)
             del table[key]
 
 

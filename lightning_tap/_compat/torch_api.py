@@ -36,6 +36,8 @@ LOCATIONS = {
     # The number that this thread's next autograd node will get.
     "next_node_number": ("torch.autograd:_get_sequence_nr", _GRADIENTS),
     "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", _GRADIENTS),
+    # Whether the running backward pass was given retain_graph=True.
+    "keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", "sample_grad_norm"),
     "saved_tensor_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", _GRADIENTS),
     "view_base": ("torch:Tensor._base.__get__", _GRADIENTS),
     "version": ("torch:Tensor._version.__get__", _GRADIENTS),

@@ -11,6 +11,7 @@ from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.cleanup import UndoStack
 from lightning_tap.config.settings import TapSettings
+from lightning_tap.errors import warn
 from lightning_tap.format.index import UNKNOWN, Position
 from lightning_tap.recording import Recording
 from lightning_tap.write.opening import ResumeInfo
@@ -32,7 +33,9 @@ class TrainerCall:
         self._stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
         path = trainers.run_path(trainer, settings, progress)
         ranks = trainers.ranks(trainer)
-        self.recording = Recording(path, settings, plan, ranks, progress, origin, self._stages)
+        self.recording = Recording(
+            path, settings, plan, ranks, progress, origin, self._stages, self._log
+        )
         self.session = self.recording.session
         self._metrics = Metrics(trainer, settings.name, self.recording.writer)
         self._automatic = trainer.lightning_module.automatic_optimization
@@ -57,6 +60,12 @@ class TrainerCall:
         for stage in self._stages:
             method = trainers.STEP_METHODS[stage]
             patch_method(self._undo, trainer.strategy, method, self._around_step)
+        if not trainer.loggers and any(rule.settings.log for rule in self._plan.rules):
+            warn("log: true has no effect, since the Trainer has no logger: give it one")
+
+    def _log(self, metrics: dict[str, float], global_step: int) -> None:
+        for logger in self._trainer.loggers:
+            logger.log_metrics(metrics, step=global_step)
 
     def begin_step(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         """Begin a step, unless it belongs to the sanity check."""

@@ -46,8 +46,8 @@ class ActivationTap(_Callback):
         rules: Rules, each a mapping of rule keys.
         layers: Dotted names, globs, `re:REGEX`, `type:ClassName`, or `self` for the whole model.
         exclude: Layers to leave out, in the same forms.
-        record: Kinds: input, output, input_grad, output_grad, param_grad, state_dict, optimizer,
-            rng, batch, loss, custom.
+        record: Kinds: input, output, input_grad, output_grad, param_grad, sample_grad_norm,
+            update, state_dict, optimizer, rng, batch, loss, custom.
         tensors: Which tensors of a nested value: `first`, `all`, or paths.
         stages: Of train, val, test and predict; by default the loop that was called.
         every: Record every so many optimizer updates, or passes outside training.
@@ -59,9 +59,12 @@ class ActivationTap(_Callback):
         row_axes: How many leading axes fold into rows.
         batch_axis: The axis to move to the front before storing.
         dtype: Cast floating-point tensors to bfloat16 or float16.
-        reduce: Store less of each tensor: `stats`, `mean:2,3`, `index:1=0`, or a function.
+        reduce: Store less of each tensor: `moments`, `stats`, `mean:2,3`, `index:1=0`, or a
+            function.
+        log: Send the reduced numbers to the trainer's loggers as well.
         window: A flight recorder, such as `{"before": 8, "after": 2}`: steps stay in memory, and
             are written only around a trigger.
+        sample_id: The path in the batch that says which sample each row is, such as `idx`.
         name: Tells two taps apart.
         mode: What to do with a run that exists: create refuses it; append; overwrite.
         compression: auto, fast, small or none.
@@ -95,7 +98,9 @@ class ActivationTap(_Callback):
         batch_axis: int | None = None,
         dtype: str | None = None,
         reduce: str | Callable[[torch.Tensor], Any] | None = None,
+        log: bool | None = None,
         window: dict[str, Any] | None = None,
+        sample_id: str | int | None = None,
         name: str = "tap",
         mode: str = "create",
         compression: str = "auto",

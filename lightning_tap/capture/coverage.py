@@ -14,6 +14,8 @@ from lightning_tap.sink import StreamSink
 _NAMES_SHOWN = 12
 _REASONS = {
     "param_grad": "it had no gradient when an optimizer of it stepped: is it frozen, or unused?",
+    "update": "no optimizer of it stepped in a due step: is it frozen?",
+    "sample_grad_norm": "no backward pass in a due step reached a parameter that it can cover",
     "state_dict": "the layers have no parameters or buffers",
     "optimizer": "no optimizer had state for the layers' parameters",
     "batch": "no batch was given. A step that takes dataloader_iter can give its own to save()",
@@ -115,11 +117,11 @@ class Coverage:
             return [layer + suffix for layer in rule.hooked for suffix in suffixes]
         if kind == "batch":
             return rule.paths(kind) or ["*"]
-        if kind in ("loss", "custom", "rng"):
+        if kind in ("loss", "custom", "rng", "sample_grad_norm"):
             return ["loss" if kind == "loss" else "*"]
         if not rule.writes_replicas:
             return []
-        if kind != "param_grad":
+        if kind not in ("param_grad", "update"):
             return ["*"]
         first_names: dict[object, str] = {}
         for name, parameter in self._plan.layers.parameters():

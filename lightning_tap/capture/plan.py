@@ -17,7 +17,7 @@ from lightning_tap.errors import ConfigError
 from lightning_tap.format.names import StreamName
 
 _FIRST, _ALL = ("first",), ("all",)
-_STRUCTURED = ("state_dict", "optimizer", "batch")
+_STRUCTURED = ("state_dict", "optimizer", "batch", "sample_grad_norm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,8 @@ class ResolvedRule:
         settings, words = self.settings, [schedule.describe(self.settings)]
         if settings.reduce:
             words.append(f"reduced by {settings.reduce.text}")
+        if settings.log:
+            words.append("logged")
         if settings.dtype:
             words.append(f"as {settings.dtype}")
         if window := settings.window:
@@ -170,6 +172,8 @@ class Plan:
                     names = keys + buffers if kind == "state_dict" else keys
                     covered = map(rule.selection.covers, names)
                     in_stage += 1 + sum(covered) * (2 if kind == "optimizer" else 1)
+                elif kind == "sample_grad_norm":
+                    in_stage += 1 + len(rule.selection.names)
                 else:
                     in_stage += 4
             own = set(rule.stages).intersection(stages if rule.settings.stages else begun)
@@ -189,11 +193,14 @@ class Plan:
         reasons: dict[str, str] = {}
         if classes & {"DeepSpeedStrategy", "DeepSpeedEngine"} or marks & DEEPSPEED_MARKS:
             flattened = "its optimizer keeps them flattened"
-            reasons |= dict.fromkeys(("param_grad", "optimizer"), flattened)
+            reasons |= dict.fromkeys(("param_grad", "update", "optimizer"), flattened)
+            reasons["sample_grad_norm"] = "it runs the backward pass in a way of its own"
             if any(parameter.dtype is torch.float16 for parameter in parameters):
                 reasons |= dict.fromkeys(("input_grad", "output_grad"), "it hides its loss scale")
         if is_fsdp1 or ZERO3_MARK in marks:
-            reasons |= dict.fromkeys(PARAMETER_KINDS, "it flattens parameters into shards")
+            reasons |= dict.fromkeys(
+                (*PARAMETER_KINDS, "sample_grad_norm"), "it flattens parameters into shards"
+            )
         for kind in (kind for rule in self.rules for kind in rule.settings.record):
             if kind in reasons:
                 raise ConfigError(
@@ -262,6 +269,8 @@ class Plan:
             return next(
                 (k for k in keys if one.selection.covers(k) and other.selection.covers(k)), None
             )
+        if kind == "sample_grad_norm":
+            return next((name for name in one.layer_names if name in other.layer_names), None)
         ours, theirs = one.paths(kind), other.paths(kind)
         if (
             ours
@@ -279,11 +288,12 @@ class Plan:
 def index_rules(rules: Sequence[ResolvedRule]) -> ActiveRules:
     """Index rules by kind, and by layer and kind.
 
-    Of several that name a stream the first records it, so those with a window come last.
+    Of several that name a stream the first records it, so those with a window come last,
+    and those that log come before the others.
     """
     by_kind: dict[str, list[ResolvedRule]] = defaultdict(list)
     by_layer: dict[str, dict[str, list[ResolvedRule]]] = defaultdict(dict)
-    for rule in sorted(rules, key=lambda rule: bool(rule.settings.window)):
+    for rule in sorted(rules, key=lambda rule: (bool(rule.settings.window), not rule.settings.log)):
         for kind in dict.fromkeys(rule.settings.record):
             by_kind[kind].append(rule)
             if kind in ACTIVATION_KINDS:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from lightning_tap._compat import torch_api
 from lightning_tap.capture.coverage import Coverage
+from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
 from lightning_tap.capture.plan import ResolvedRule
-from lightning_tap.capture.reduce import reduce
+from lightning_tap.capture.reduce import reduce, start_summary
+from lightning_tap.capture.summaries import Destination, SummaryQueue
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning
@@ -22,6 +24,10 @@ from lightning_tap.tensors import values
 from lightning_tap.tensors.shards import is_sharded
 
 _NO_SETTINGS = Rule(record=("custom",))
+_NOT_LOGGED = (
+    f"is recorded but not logged: a logger takes from 1 to {MOST_NUMBERS} numbers of a tensor. "
+    "Reduce it further, as reduce: moments does"
+)
 
 
 def is_device_failure(error: BaseException) -> bool:
@@ -34,10 +40,19 @@ def is_device_failure(error: BaseException) -> bool:
 class Route:
     """The way into one stream: applies its rule, and turns what can't be stored into a warning."""
 
-    __slots__ = ("_coverage", "_settings", "_sink", "append", "is_direct", "name", "rule", "stream")
+    __slots__ = (
+        *("_coverage", "_logs", "_settings", "_sink", "_summaries"),
+        *("append", "is_direct", "name", "rule", "stream"),
+    )
 
     def __init__(
-        self, sink: RecordSink, coverage: Coverage, name: StreamName, rule: ResolvedRule | None
+        self,
+        sink: RecordSink,
+        coverage: Coverage,
+        summaries: SummaryQueue,
+        logs: LogQueue,
+        name: StreamName,
+        rule: ResolvedRule | None,
     ) -> None:
         self.name, self.rule = name, rule
         self.stream: StreamSink | None = None
@@ -47,6 +62,7 @@ class Route:
         self.append: Callable[..., bool] = self._convert_and_append
         """The stream's own `append` once the route is direct. Errors must go to `on_error`."""
         self._sink, self._coverage = sink, coverage
+        self._summaries, self._logs = summaries, logs
         self._settings = rule.settings if rule else _NO_SETTINGS
 
     def record(
@@ -82,10 +98,21 @@ class Route:
             with torch_api.disable_dispatch_modes():
                 return self._convert_and_append(value, call, repeat, scale)
         stream, how = self.stream or self._open(value), self._settings.reduce
-        axis = self._batch_axis(stream)
-        if how:
+        axis, is_logged = self._batch_axis(stream), self._settings.log
+        if how and how.is_summary:
+            partial = start_summary(how, value, scale)
+            if values.is_dense(partial.values):
+                destination = Destination(stream, is_logged, self.on_error)
+                self._summaries.add(partial, destination, call, repeat)
+                return True
+            value, scale, axis = partial.result(), None, 0
+            if is_logged:
+                self._logs.add_rows([stream], value[None], [(call, repeat, 0)])
+        elif how:
             axis = _axis_after(how, value, axis)
             value, scale = reduce(how, value, scale)
+            if is_logged and not self._logs.add_value(self.name, value, call, repeat, scale):
+                self._coverage.warn_once(self.name, _NOT_LOGGED)
         if axis:
             value = _batch_first(value, axis)
         if not stream.append(value, call, repeat, scale):
@@ -112,11 +139,12 @@ class Route:
 class StreamRouter:
     """Gives out the routes of the stage that is under way."""
 
-    def __init__(self, sink: RecordSink, coverage: Coverage) -> None:
+    def __init__(self, sink: RecordSink, coverage: Coverage, logs: LogQueue) -> None:
         self.stage = ""
         """The stage of the latest step; empty before the first."""
         self._sink, self._coverage = sink, coverage
-        self._routes: dict[tuple[str, str, str, bool], Route] = {}
+        self.summaries, self._logs = SummaryQueue(sink, logs), logs
+        self._routes: dict[tuple[str, str, str, bool, bool], Route] = {}
 
     def name(self, kind: str, name: str) -> StreamName:
         """Name a stream of this stage."""
@@ -127,11 +155,13 @@ class StreamRouter:
         return Reference(f"{self.stage}/{kind}/{name}")
 
     def route(self, kind: str, name: str, rule: ResolvedRule | None) -> Route:
-        """Return a stream's route. Rules with a window have routes of their own."""
-        key = (self.stage, kind, name, bool(rule and rule.settings.window))
-        return self._routes.get(key) or self._routes.setdefault(
-            key, Route(self._sink, self._coverage, self.name(kind, name), rule)
-        )
+        """Return a stream's route. Rules that have a window, or log, have routes of their own."""
+        settings = rule.settings if rule else _NO_SETTINGS
+        key = (self.stage, kind, name, bool(settings.window), settings.log)
+        if key not in self._routes:
+            outlets = self._sink, self._coverage, self.summaries, self._logs
+            self._routes.setdefault(key, Route(*outlets, self.name(kind, name), rule))
+        return self._routes[key]
 
     def record_many(self, routes: list[Route], items: list[Any], repeat: int = 0) -> list[int]:
         """Record a value for each route, with few kernels. Return the indices of those left out."""

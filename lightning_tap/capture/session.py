@@ -13,12 +13,16 @@ from lightning_tap._compat import torch_api
 from lightning_tap.capture import batches, compiled, graphs, health, hooks
 from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activations
 from lightning_tap.capture.coverage import Coverage
+from lightning_tap.capture.logs import LogFunction, LogQueue
 from lightning_tap.capture.plan import NO_RULES, Plan, index_rules
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.router import StreamRouter
+from lightning_tap.capture.sample_ids import SampleIdRecorder
+from lightning_tap.capture.sample_norms.tracker import SampleNorms
 from lightning_tap.capture.scaling import LossScale, left_in_gradients
 from lightning_tap.capture.states import States
 from lightning_tap.capture.updates import Optimization, Unclipped, UpdateWatcher, parameters_of
+from lightning_tap.capture.weight_changes import WeightChanges
 from lightning_tap.cleanup import UndoStack
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import Position
@@ -38,17 +42,29 @@ class Session:
     """
 
     def __init__(
-        self, plan: Plan, sink: RecordSink, progress: Progress, stages: Sequence[str]
+        self,
+        plan: Plan,
+        sink: RecordSink,
+        progress: Progress,
+        stages: Sequence[str],
+        sample_id: str | None = None,
+        name: str = "tap",
+        log: LogFunction | None = None,
     ) -> None:
         self.in_step = False
         self.save_handle: Tensor | None = None
         """By which a compiled graph finds this session, to save a user's tensors."""
         self.coverage = Coverage(plan)
         self._plan, self._sink, self._progress, self._stages = plan, sink, progress, stages
-        self._router = router = StreamRouter(sink, self.coverage)
+        self._logs = LogQueue(sink, name, log)
+        self._router = router = StreamRouter(sink, self.coverage, self._logs)
         self._scale = LossScale(router)
         self.activations = Activations(router, self.coverage, self._scale, "custom" in plan.kinds)
         self._states = States(plan.layers, router, self.coverage)
+        self._changes = WeightChanges(self._states, router)
+        self._norms = SampleNorms(plan.layers, router, sink, self._scale)
+        self._ids = None if sample_id is None else SampleIdRecorder(sample_id, router)
+        self._id_stages = {stage for rule in plan.rules for stage in rule.stages} or {"train"}
         self._updates: UpdateWatcher | None = None
         self._undo = UndoStack()
         windowed = [rule for rule in plan.rules if rule.settings.window and rule.on_this_rank]
@@ -79,6 +95,8 @@ class Session:
         self.save_handle = compiled.register(undo, self.activations)
         for layer, kinds in by_layer.items():
             hooks.hook_layer(undo, self.activations, layer, plan.module(layer), kinds)
+        if norm_rules := index_rules(here).by_kind.get("sample_grad_norm"):
+            self._norms.attach(undo, norm_rules)
         if by_layer:
             compiled.forget_graphs()
         if plan.kinds & _ACTIVATION_GRADIENTS:
@@ -88,8 +106,10 @@ class Session:
     def watch_training(self, given: Optimization, own_loop: bool) -> None:
         """Follow the loss scale and, in a loop that the user wrote, the optimizers' updates."""
         scaler_class = type(given.scaler) if given.scaler else GradScaler
-        if self._plan.kinds & {*_ACTIVATION_GRADIENTS, "param_grad"}:
+        if self._plan.kinds & {*_ACTIVATION_GRADIENTS, "param_grad", "sample_grad_norm"}:
             self._scale.watch(self._undo, scaler_class)
+        if "update" in self._plan.kinds:
+            self._changes.attach(self._undo, given.optimizers)
         self._counts_steps = not given.optimizers
         if own_loop and given.optimizers:
             self._updates = UpdateWatcher(
@@ -139,12 +159,17 @@ class Session:
         self._states.begin_step()
         if self._updates:
             self._updates.forget()
+        self._logs.begin_step(position.global_step)
         self.in_step = True
+        self._router.summaries.begin_step()
         self.activations.begin_step(self._active)
+        self._norms.begin_step(self._active.by_kind.get("sample_grad_norm", ()))
 
     def before_forward(self, batch: Any, given: Optimization) -> None:
         """Record what the step starts from: its batch and, once in an update or pass, the state."""
         active, count = self._active, self._progress.counts.get(self.stage, 0)
+        id_count = self._ids.record(batch) if self._ids and self.stage in self._id_stages else None
+        self._norms.note_batch(batch, id_count)
         batches.record_batch(self._router, self.coverage, active, batch)
         if self._state_counts.get(self.stage) == count or _STATE_KINDS.isdisjoint(active.by_kind):
             return
@@ -201,6 +226,7 @@ class Session:
             for rules in self._active.variants("param_grad"):
                 scale = left_in_gradients(scaler, optimizer)
                 self._states.record_gradients(rules, optimizer, scale, unclipped)
+            self._changes.before_update(self._active.variants("update"), optimizer)
             if scaler and scaler.is_enabled():
                 self._sink.note_loss_scale()
             elif self.stage in self._window_stages:
@@ -213,7 +239,9 @@ class Session:
     def end_step(self, partial: bool = False) -> None:
         """End the step, if one is under way. `partial` says that an exception ended it."""
         if self.in_step:
-            if not partial:
+            if not partial:  # An error in these leaves the step open, to be ended as partial.
+                self._changes.end_step()
+                self._router.summaries.end_step()
                 self._progress.steps[self.stage] = self._step + 1
                 if self.stage == "train" and self._counts_steps:
                     self._count_update()
@@ -221,16 +249,26 @@ class Session:
         if not self._is_ending:
             return
         self.activations.end_step()
+        self._norms.end_step()
+        self._changes.forget()
         self._scale.end_step()
         if self._scale.scaler:
             self._sink.note_loss_scale()
         try:
             if self._is_partial:
                 self._sink.trigger("exception")
+            self._router.summaries.end_step(is_partial=True)
             self._states.end_step()
         finally:
             self._sink.end_step(self._is_partial)
         self._is_ending = False
+        if not self._is_partial:
+            self.report_arrivals()
+
+    def report_arrivals(self, is_last: bool = False) -> None:
+        """Log the numbers that have reached the host, and warn of what they show."""
+        self._logs.send(is_last)
+        self._norms.warn_of_problems()
 
     def close(self, failed: bool = False) -> None:
         """End the step and unhook the model. It is safe to repeat, and calls into no device."""

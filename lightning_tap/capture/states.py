@@ -277,7 +277,7 @@ class States:
             if nn.parameter.is_lazy(value):
                 layout.lazy[index] = name, rule
             # A reduction passes over what is no tensor, such as the parameter groups.
-            elif (isinstance(value, Tensor) or not rule.suffix) and self._is_ours(
+            elif (isinstance(value, Tensor) or not rule.suffix) and self.is_ours(
                 kind, name, rule, value
             ):
                 layout.indices.append(index)
@@ -316,7 +316,7 @@ class States:
             structure = layout.structure
         self._router.record_structure(kind, rules, structure)
 
-    def _is_ours(self, kind: str, name: str, rule: ResolvedRule, value: Any) -> bool:
+    def is_ours(self, kind: str, name: str, rule: ResolvedRule, value: Any) -> bool:
         """Say whether this rank stores a value: each replica and each shard is stored once."""
         if not shards.is_sharded(value):
             return rule.writes_replicas

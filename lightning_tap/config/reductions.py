@@ -37,11 +37,6 @@ class Reduction:
         return repr(self.text)
 
     @property
-    def is_stats(self) -> bool:
-        """The same as `is_summary`."""
-        return self.is_summary
-
-    @property
     def is_summary(self) -> bool:
         """Whether this is `stats` or `moments`, which give a float32 vector with named entries."""
         return self.text in SUMMARIES
@@ -104,5 +99,5 @@ Reduce = Annotated[
     Reduction,
     PlainValidator(_reduction),
     PlainSerializer(lambda reduction: reduction.text),
-    WithJsonSchema({"type": "string", "examples": ["stats", "mean:2,3", "index:1=-8:"]}),
+    WithJsonSchema({"type": "string", "examples": ["moments", "stats", "mean:2,3", "index:1=-8:"]}),
 ]

@@ -10,7 +10,8 @@ from lightning_tap.config.reductions import Reduce
 from lightning_tap.errors import ConfigError, nearest
 
 ACTIVATION_KINDS = ("input", "output", "input_grad", "output_grad")
-PARAMETER_KINDS = ("param_grad", "state_dict", "optimizer")
+PARAMETER_KINDS = ("param_grad", "update", "state_dict", "optimizer")
+_TRAINING_KINDS = ("param_grad", "sample_grad_norm", "update")
 
 KeyPath = tuple[str | int, ...]
 """Where a setting stands, such as ("rules", 0, "every")."""
@@ -41,7 +42,7 @@ class Window(_Settings):
     before: values.Count = Field(8, description="Steps to write from before the trigger's.")
     after: values.Count = Field(2, description="Steps to write from after it.")
     spike: values.FactorOrOff = Field(
-        10.0, description="How many deviations above the recent losses make a spike, or off."
+        10.0, description="How many deviations above the loss's trend make a spike, or off."
     )
     max_dumps: values.Positive = Field(10, description="The most triggers that are written.")
 
@@ -64,11 +65,13 @@ class Rule(_Settings):
     batch_axis: values.Whole = 0
     dtype: values.Cast | None = None
     reduce: Reduce | None = None
+    log: bool = False
     window: Window | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        layered = [kind for kind in self.record if kind in ACTIVATION_KINDS + PARAMETER_KINDS]
+        of_layers = ACTIVATION_KINDS + PARAMETER_KINDS + _TRAINING_KINDS
+        layered = [kind for kind in self.record if kind in of_layers]
         if layered and not self.layers:
             raise ValueError(
                 f"recording {layered[0]!r} needs layers: add, say, layers: 'blocks.*', "
@@ -78,8 +81,10 @@ class Rule(_Settings):
             raise ValueError("at replaces every, start and stop: give one or the other")
         if self.stop is not None and self.stop <= self.start:
             raise ValueError(f"stop={self.stop} leaves no step: write a stop above {self.start}")
-        if self.stages and "train" not in self.stages and set(self.record) == {"param_grad"}:
-            raise ValueError("param_grad exists only in training: add 'train' to stages")
+        if self.stages and "train" not in self.stages and set(self.record) <= {*_TRAINING_KINDS}:
+            raise ValueError(f"{self.record[0]} exists only in training: add 'train' to stages")
+        if self.log and not self.reduce:
+            raise ValueError("log takes numbers, not whole tensors: add, say, reduce: moments")
         if self.reduce and "rng" in self.record:
             raise ValueError("a reduced random state restores nothing: give rng a rule of its own")
         return self
@@ -113,6 +118,7 @@ class TapSettings(RunSettings):
     """The settings of a `Recorder` or an `ActivationTap`."""
 
     rules: tuple[Rule, ...] = ()
+    sample_id: values.Name | None = None
 
 
 S = TypeVar("S", bound=RunSettings)

@@ -25,6 +25,8 @@ KindName = Literal[
     "input_grad",
     "output_grad",
     "param_grad",
+    "sample_grad_norm",
+    "update",
     "state_dict",
     "optimizer",
     "rng",

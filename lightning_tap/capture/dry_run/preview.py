@@ -116,10 +116,23 @@ def preview(
         needed = memory_for(held)
         verdict = "that fits" if needed <= host_memory else "raise host_memory to that"
         notes = [*notes, f"the flight recorder needs {needed // 2**20}MiB: {verdict}"]
+    if copied := _copied_for_updates(dry_run):
+        notes = [
+            *notes,
+            f"update takes {decimal(copied)} of memory on the weights' device, for a copy of them "
+            "during the optimizer's step",
+        ]
     times = {key: _times_due(key, steps) for key in set(map(tuple, rules_of.values()))}
     total = sum(size * times[tuple(rules_of[name])] for name, size in sizes.items())
     shown = tuple(_rule(dry_run, rule) for rule in rules)
     return Preview(shown, (), sum(sizes.values()), steps, total, tuple(notes))
+
+
+def _copied_for_updates(dry_run: DryRunSession) -> int:
+    """Count the bytes of the parameters that the kind `update` has a record of."""
+    streams = [name for sink in dry_run.sinks for name in sink.records if name.kind == "update"]
+    names = {stream.name.partition("@")[0] for stream in streams}
+    return sum(p.nbytes for name, p in dry_run.plan.layers.parameters() if name in names)
 
 
 def _times_due(rules: Sequence[ResolvedRule], steps: int) -> int:

@@ -1,0 +1,1 @@
+"""The norm of each sample's share of a gradient, from the backward pass that training runs."""
