@@ -71,7 +71,8 @@ def prepare(source, folder):
         block = nullcontext
         if rule:
             given = {"optimizers": optimizer, "commit_seconds": 1e6, "quiet": True}
-            block = Recorder(model, f"{folder}/{name}", **given, **rule).step
+            # Small staging buffers, so that every version downloads them within each turn.
+            block = Recorder(model, f"{folder}/{name}", device_memory="8MiB", **given, **rule).step
 
         def step():
             with block():
