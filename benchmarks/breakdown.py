@@ -23,7 +23,7 @@ from rig.rounds import show, spread, train_step
 
 from lightning_tap import TapWarning
 from lightning_tap.capture import activations, gradients, router
-from lightning_tap.write import copying, workers
+from lightning_tap.write import copying, files
 
 JOBS = {"large": (replace(jobs.LARGE, steps=120), 2), "small": (replace(jobs.SMALL, steps=800), 4)}
 """Each with the steps of one turn."""
@@ -42,8 +42,8 @@ STAGES = {  # each with the patches that switch it off
     "+ numbering calls, hooking gradients": [(activations.Activations, "on_forward", nothing)],
     "+ guarding views": [(gradients, "view_base", no_base)],
     "+ checks, index and chunks": [(router.Route, "record", nothing)],
-    "+ the copy": [(copying, "move_with_gil", nothing), (copying, "_move_without_gil", nothing)],
-    "+ a worker beside it": [(workers.Workers, "_write", nothing)],
+    "+ the copy": [(copying, "_move_with_gil", nothing), (copying, "_move_without_gil", nothing)],
+    "+ a worker beside it": [(files.PartFiles, "write_chunk", nothing)],
 }
 
 

@@ -197,21 +197,21 @@ class DeviceBuffer:
 
     def write(self, kernel: Callable[..., None], target: Tensor, *inputs: Tensor | None) -> None:
         """Queue a copy into `target`, which is a view of `memory`."""
-        self._note_writer()
+        # Asked every time: a backward hook runs on the CUDA stream of its forward op.
+        if (stream := self._cuda.current_stream()) not in self._writers:
+            self._add_writer(stream)
         self._cuda.launch(kernel, target, *inputs)
 
     def write_many(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         """Queue copies into several views of `memory`."""
-        self._note_writer()
+        if (stream := self._cuda.current_stream()) not in self._writers:
+            self._add_writer(stream)
         self._cuda.copy_many(targets, sources)
 
-    def _note_writer(self) -> None:
-        # Asked every time: a backward hook runs on the CUDA stream of its forward op.
-        stream = self._cuda.current_stream()
-        if stream not in self._writers:
-            stream.wait_event(self._allocated)  # hazard 1
-            self._cuda.keep_for(self.memory, stream)  # a failure frees it with copies still queued
-            self._writers.append(stream)
+    def _add_writer(self, stream: Any) -> None:
+        stream.wait_event(self._allocated)  # hazard 1
+        self._cuda.keep_for(self.memory, stream)  # a failure frees it with copies still queued
+        self._writers.append(stream)
 
     def seal(self) -> list[Any]:
         """Return events that have all passed once everything written so far is in the buffer."""

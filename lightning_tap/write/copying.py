@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_tap._compat import torch_api
 from lightning_tap.format.dtypes import DType
+from lightning_tap.format.parts import Shard
 from lightning_tap.tensors.values import PLAIN_TYPES
 
 # The same memmove twice. Letting go of the GIL costs more than a small copy does.
@@ -32,6 +33,44 @@ class BufferSlice:
     address: int
     size: int
     filled: int
+
+
+class Signature(NamedTuple):
+    """All about a dense tensor that decides which part it goes to, and how it is copied."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    is_scaled: bool
+    shard: Shard | None
+    is_json: bool
+    is_subclass: bool
+
+    @classmethod
+    def of(
+        cls, tensor: Tensor, scale: Tensor | None, shard: Shard | None = None, is_json: bool = False
+    ) -> "Signature":
+        """Describe a tensor, which `scale` is to divide."""
+        facts = tensor.shape, tensor.dtype, tensor.device, scale is not None
+        return cls(*facts, shard, is_json, type(tensor) not in PLAIN_TYPES)
+
+
+@dataclass(slots=True)
+class CopySpec:
+    """What a copy needs to know of its tensor. Asking the tensor each time takes far longer."""
+
+    shape: torch.Size
+    size: int
+    """In bytes, as it is stored."""
+    is_verbatim: bool
+    """Whether it is a plain tensor that needs no cast, no scale and no conjugation."""
+
+    @classmethod
+    def of(cls, signature: Signature, dtype: DType) -> "CopySpec":
+        """Describe the copy of a tensor into a destination of some dtype."""
+        is_special = signature.is_subclass or signature.is_scaled or signature.dtype.is_complex
+        is_verbatim = not is_special and signature.dtype is getattr(torch, dtype.name)
+        return cls(signature.shape, math.prod(signature.shape) * dtype.itemsize, is_verbatim)
 
 
 class SharedBuffer(Protocol):
@@ -78,22 +117,20 @@ class Destination(ABC):
         """Append bytes that need no copy if the buffer is borrowed."""
         self.write(source.address + offset, size)
 
-    def write_tensor(self, tensor: Tensor, scale: Tensor | None) -> None:
+    def write_tensor(self, tensor: Tensor, scale: Tensor | None, spec: CopySpec) -> None:
         """Append a tensor's elements in C order, by a copy that is over when this returns."""
         if (
-            scale is None
-            and type(tensor) in PLAIN_TYPES
-            and tensor.dtype is self.torch_dtype
+            spec.is_verbatim
             and tensor.is_cpu
             and tensor.is_contiguous()
-            and not (tensor.is_neg() or tensor.is_conj())
+            and not tensor.is_neg()
             and (address := tensor.data_ptr())
         ):
-            return self.write(address, tensor.nbytes)
+            return self.write(address, spec.size)
         if torch_api.dispatch_mode_count():
             # Selective checkpointing and FLOP counters must not take our ops for the model's.
             with torch_api.disable_dispatch_modes():
-                return self.write_tensor(tensor, scale)
+                return self.write_tensor(tensor, scale, spec)
         source, itemsize = tensor.detach(), self.dtype.itemsize
         done, total = 0, source.numel()
         while done < total:

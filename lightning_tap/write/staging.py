@@ -22,12 +22,11 @@ from torch import Tensor
 
 from lightning_tap import transfer
 from lightning_tap._compat import torch_api
-from lightning_tap.tensors.values import PLAIN_TYPES
 from lightning_tap.write.buffers import BufferPool, MemoryBudget
-from lightning_tap.write.copying import Destination, copy_piece, pieces
+from lightning_tap.write.copying import CopySpec, Destination, copy_piece, pieces
 from lightning_tap.write.threads import Condition, DeviceError, Job, Submit, ThreadGroup, WriteError
 
-Copy = Callable[[Destination, Tensor, Tensor | None], None]
+Copy = Callable[[Destination, Tensor, Tensor | None, CopySpec], None]
 
 FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError, OSError)
 """The errors of a copy that are not about one tensor, and so end the recording."""
@@ -35,6 +34,7 @@ FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryEr
 DEVICE_FAILURE, STALLED = "device failure", "device stalled"
 
 _ALIGNMENT = 64
+_MOST_LARGE_RECORDS = 512  # in a buffer; a smaller one is too small to be a chunk
 _SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.005  # seconds
 _STALL_SECONDS_ON_EXIT = 2.0  # a launcher kills the other ranks five seconds after one has died
 _FOREACH_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64}
@@ -80,29 +80,29 @@ class DeviceStager:
         self._batch: StagedBatch | None = None
         self._unsent: StagedBatch | None = None
 
-    def copy(self, destination: Destination, tensor: Tensor, scale: Tensor | None) -> None:
+    def copy(
+        self, destination: Destination, tensor: Tensor, scale: Tensor | None, spec: CopySpec
+    ) -> None:
         """Queue the copy of a tensor into a staging buffer, on the current CUDA stream."""
         if torch_api.dispatch_mode_count():
             with torch_api.disable_dispatch_modes():
-                return self.copy(destination, tensor, scale)
+                return self.copy(destination, tensor, scale, spec)
         if self._cuda.is_capturing():
             raise RuntimeError("a CUDA graph is being captured, and its replays can't be seen")
-        dtype = destination.torch_dtype
-        if not (size := tensor.numel() * dtype.itemsize):
+        dtype, size = destination.torch_dtype, spec.size
+        if not size:
             return None
         batch = self._batch or self._start_batch()
         if (offset := batch.used) + size >= self._size:
             return self._copy_in_pieces(destination, tensor.detach(), scale)
         batch.used = offset + size + -size % _ALIGNMENT
         # Each step starts a buffer afresh, so the same views serve again and again.
-        if (target := batch.buffer.views.get((offset, dtype, tensor.shape))) is None:
-            target = batch.buffer.view(offset, dtype, tensor.shape)
+        if (target := batch.buffer.views.get((offset, dtype, spec.shape))) is None:
+            target = batch.buffer.view(offset, dtype, spec.shape)
         if (
             self.defers_copies
-            and scale is None
-            and tensor.dtype is dtype
+            and spec.is_verbatim
             and dtype in _FOREACH_DTYPES
-            and type(tensor) in PLAIN_TYPES
             and not tensor.is_neg()
         ):
             batch.deferred[dtype] += target, tensor
@@ -245,8 +245,12 @@ class Downloader:
             raise device_error(error) from error
         self._budget.device.give(self._budget.staging_size, batch.buffer, cuda)
         first, pinned.used = pinned.used, pinned.used + size
+        address, large = pinned.address + first, self._budget.staging_size // _MOST_LARGE_RECORDS
         for destination, offset, count in batch.contents:
-            destination.write_shared(pinned, first + offset, count)
+            if count < large:
+                destination.write(address + offset, count)
+            else:
+                destination.write_shared(pinned, first + offset, count)
         seconds, count = time.monotonic() - start, len(batch.contents)
         _log.debug("Downloaded %d bytes of %d records in %.4f s", size, count, seconds)
 

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_tap.errors import ConfigError
@@ -17,7 +16,7 @@ from lightning_tap.format.parts import PartInfo, Shard
 from lightning_tap.sink import StreamSpec, stored_dtype
 from lightning_tap.tensors.values import PLAIN_TYPES, is_dense
 from lightning_tap.write.buffers import MemoryBudget
-from lightning_tap.write.copying import BufferSlice
+from lightning_tap.write.copying import BufferSlice, CopySpec, Signature
 from lightning_tap.write.files import RunFiles
 from lightning_tap.write.part import PartWriter
 from lightning_tap.write.staging import FAILURES, Copy, Staging
@@ -28,28 +27,32 @@ from lightning_tap.write.workers import Workers
 OnFailure = Callable[[BaseException], None]
 
 
-class Signature(NamedTuple):
-    """All about a tensor that decides which part it goes to, and how."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-    is_scaled: bool
-    shard: Shard | None
-    is_json: bool
-
-
 @dataclass(slots=True, eq=False)
 class RecordPlan:
     """What a stream has worked out once for all the tensors of one signature."""
 
     signature: Signature
     types: tuple[type, ...]
-    """Those whose tensors the signature describes in full: none for a shard, or for JSON."""
+    """Those whose tensors may reuse it: none for a shard, a subclass or JSON."""
     part: PartWriter
     copy: Copy
+    spec: CopySpec
     dims: bytes
-    size: int
+
+    def fits(self, value: Any, scale: Tensor | None) -> bool:
+        """Say whether any value is a dense tensor with this signature."""
+        signature = self.signature
+        try:
+            return (
+                type(value) in self.types
+                and value.shape == signature.shape
+                and value.dtype is signature.dtype
+                and value.device == signature.device
+                and (scale is not None) is signature.is_scaled
+                and value.data_ptr() != 0
+            )
+        except RuntimeError:  # a nested tensor has no shape, and a sparse or vmapped one no memory
+            return False
 
 
 class StreamWriter:
@@ -88,16 +91,16 @@ class StreamWriter:
                     late = partial(self.append, value, call, repeat, scale, signature)
                     return log.in_a_step(late) is not False
                 plan = self._plan
-                if signature or self._torn_part or not (plan and _fits(plan, value, scale)):
+                if signature or self._torn_part or not (plan and plan.fits(value, scale)):
                     if not (signature or is_dense(value)):
                         return False
-                    plan = self._plan_for(signature or signature_of(value, scale))
+                    plan = self._plan_for(signature or Signature.of(value, scale))
                 self._torn_part = part = plan.part
-                plan.copy(part, value, scale)
+                plan.copy(part, value, scale, plan.spec)
                 part.log += pack_entry(log.serial, call, repeat, log.order) + plan.dims
                 self._torn_part = None
                 log.order += 1
-                self.recorded_bytes += plan.size
+                self.recorded_bytes += plan.spec.size
         except FAILURES as error:
             self._on_failure(error)
         return True
@@ -112,7 +115,7 @@ class StreamWriter:
         is_json: bool = False,
     ) -> None:
         """As `append`, for a tensor of any class that is known to be dense."""
-        self.append(tensor, call, repeat, scale, signature_of(tensor, scale, shard, is_json))
+        self.append(tensor, call, repeat, scale, Signature.of(tensor, scale, shard, is_json))
 
     def append_bytes(
         self,
@@ -127,7 +130,7 @@ class StreamWriter:
         for piece in slices:
             plan.part.write(piece.address, piece.size)
         plan.part.log += pack_entry(self._log.serial, call, repeat, order) + plan.dims
-        self.recorded_bytes += plan.size
+        self.recorded_bytes += plan.spec.size
 
     def _plan_for(self, signature: Signature) -> RecordPlan:
         """Find the part for a tensor, or open one."""
@@ -136,7 +139,7 @@ class StreamWriter:
         if self._plan and self._plan.signature == signature:
             return self._plan
         self._plan = None
-        shape, given, device, is_scaled, shard, is_json = signature
+        shape, given, device, is_scaled, shard, is_json, is_subclass = signature
         dtype = None if is_json else stored_dtype(given, is_scaled, self.spec.cast).name
         folded = 1 if is_json else min(self.spec.row_axes, len(shape))
         key = (dtype, len(shape), device, shard)
@@ -152,10 +155,9 @@ class StreamWriter:
             self._open_parts[key] = part
             if old:
                 self._staging.after_arrival(old.close_slice)
-        types = () if shard or is_json else PLAIN_TYPES
-        size = math.prod(shape) * part.dtype.itemsize
-        copy = self._staging.copy_from(device)
-        self._plan = RecordPlan(signature, types, part, copy, index.pack(shape[:folded]), size)
+        types = () if shard or is_json or is_subclass else PLAIN_TYPES
+        copy, spec = self._staging.copy_from(device), CopySpec.of(signature, part.dtype)
+        self._plan = RecordPlan(signature, types, part, copy, spec, index.pack(shape[:folded]))
         return self._plan
 
     def _abandon(self, part: PartWriter) -> None:
@@ -165,28 +167,6 @@ class StreamWriter:
         self._staging.after_arrival(part.close_slice)
         self._torn_part = None
         self._parts.release(part)
-
-
-def _fits(plan: RecordPlan, value: Any, scale: Tensor | None) -> bool:
-    shape, dtype, device, is_scaled, _, _ = plan.signature
-    try:
-        return (
-            type(value) in plan.types
-            and value.shape == shape
-            and value.dtype is dtype
-            and value.device == device
-            and (scale is not None) is is_scaled
-            and value.data_ptr() != 0
-        )
-    except RuntimeError:  # a nested tensor has no shape, and a sparse or vmapped one no memory
-        return False
-
-
-def signature_of(
-    tensor: Tensor, scale: Tensor | None, shard: Shard | None = None, is_json: bool = False
-) -> Signature:
-    """Describe a dense tensor."""
-    return Signature(tensor.shape, tensor.dtype, tensor.device, scale is not None, shard, is_json)
 
 
 class PartFactory:

@@ -22,7 +22,7 @@ from lightning_tap.sink import Download, StreamSink, StreamSpec
 from lightning_tap.store import open_store
 from lightning_tap.write.buffers import WINDOW_SHARE, HostBuffer, MemoryBudget
 from lightning_tap.write.commit import Committer, IdleDetector
-from lightning_tap.write.copying import BufferedTensor, BufferSlice
+from lightning_tap.write.copying import BufferedTensor, BufferSlice, CopySpec, Signature
 from lightning_tap.write.exit_guard import ExitGuard, sigterm_postponed
 from lightning_tap.write.files import RunFiles
 from lightning_tap.write.flight.dumps import Dumps
@@ -248,7 +248,10 @@ class Writer:
         buffer = HostBuffer(4 * numbers.numel())
         room = BufferSlice(buffer.bytes, buffer.address, len(buffer.bytes), 0)
         result = BufferedTensor(DTYPES["float32"], [room])
-        self._in_a_step(lambda: self._staging.copy_from(numbers.device)(result, numbers, None))
+        spec = CopySpec.of(Signature.of(numbers, None), result.dtype)
+        self._in_a_step(
+            lambda: self._staging.copy_from(numbers.device)(result, numbers, None, spec)
+        )
         return result
 
     def watch(self, number: Tensor, is_loss: bool) -> None:

@@ -6,8 +6,8 @@ from lightning_tap.config.settings import Window
 from lightning_tap.format.index import Position
 from lightning_tap.sink import Download
 from lightning_tap.write.buffers import HostBuffer
-from lightning_tap.write.copying import BufferedTensor, BufferSlice
-from lightning_tap.write.stream import Signature, StreamWriter
+from lightning_tap.write.copying import BufferedTensor, BufferSlice, Signature
+from lightning_tap.write.stream import StreamWriter
 
 ALIGNMENT = 16  # no element may lie across two buffers
 

@@ -13,12 +13,12 @@ from lightning_tap.format.parts import Shard
 from lightning_tap.sink import Download, StreamSpec, stored_dtype
 from lightning_tap.tensors.values import is_dense
 from lightning_tap.write.buffers import WINDOW_SHARE, HostBuffer, power_of_two
-from lightning_tap.write.copying import BufferedTensor
+from lightning_tap.write.copying import BufferedTensor, CopySpec, Signature
 from lightning_tap.write.flight.buffers import ALIGNMENT, BufferedRecord, BufferedStep, StepBuffer
 from lightning_tap.write.flight.dumps import Dumps
 from lightning_tap.write.staging import FAILURES, Staging
 from lightning_tap.write.steps import StepLog
-from lightning_tap.write.stream import OnFailure, Signature, StreamWriter, signature_of
+from lightning_tap.write.stream import OnFailure, StreamWriter
 from lightning_tap.write.threads import Condition, ThreadGroup
 
 _SMALLEST_BUFFER, _LARGEST_BUFFER = 256, 2 << 20
@@ -99,7 +99,8 @@ class FlightRecorder:
             step.buffers[window] = held
             self._recent.append(held)
         dtype = stored_dtype(signature.dtype, signature.is_scaled, stream.spec.cast)
-        size, order = tensor.numel() * dtype.itemsize, self._log.order
+        spec = CopySpec.of(signature, dtype)
+        size, order = spec.size, self._log.order
         start, held.size = held.size, held.size + size + -size % ALIGNMENT
         self._log.order += 1
         while not step.is_too_large and held.capacity < held.size:
@@ -113,7 +114,7 @@ class FlightRecorder:
                 step.is_too_large = True
         if not step.is_too_large:
             content = BufferedTensor(dtype, held.slices(start, start + size))
-            self._staging.copy_from(signature.device)(content, tensor, scale)
+            self._staging.copy_from(signature.device)(content, tensor, scale, spec)
             held.records.append(BufferedRecord(stream, signature, content, call, repeat, order))
 
     def watch(self, number: Download, is_loss: bool) -> None:
@@ -225,7 +226,7 @@ class BufferedStream:
         is_json: bool = False,
     ) -> None:
         """As `append`, for a tensor of any class that is known to be dense."""
-        signature = signature_of(tensor, scale, shard, is_json)
+        signature = Signature.of(tensor, scale, shard, is_json)
         hold = partial(self._recorder.hold, self._dumped, tensor, scale, signature, call, repeat)
         try:
             self._log.in_a_step(hold)
