@@ -18,6 +18,7 @@ from lightning_tap.config.settings import tap_settings
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import warn
 from lightning_tap.recording import resume_info
+from lightning_tap.store import resolve_path
 from lightning_tap.write.opening import new_run_id
 from lightning_tap.write.stats import Stats
 
@@ -222,6 +223,8 @@ class ActivationTap(_Callback):
         if rules and not any(set(rule.stages) & set(stages) for rule in plan.rules):
             return
         plan.refuse_hidden_kinds(pl_module, trainer.strategy)
+        if path := self._settings.path:  # for good, so that a later chdir starts no second run
+            self._settings = self._settings.model_copy(update={"path": resolve_path(path)})
         progress, resuming = trainers.starting_point(trainer, self._progress, self._loaded)
         origin = resume_info(progress, resuming, self._new_id)
         # If opening raises, the trainer calls on_exception, which undoes what was done by then.
