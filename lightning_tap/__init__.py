@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lightning_tap.read.stream import Stream
     from lightning_tap.recorder import Recorder
     from lightning_tap.replay.loader import ReplayLoader
-    from lightning_tap.run import Run, open_run
+    from lightning_tap.run import Run, compare, open_run
     from lightning_tap.write.saver import DataSaver
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Stream",
     "TapError",
     "TapWarning",
+    "compare",
     "open_run",
 ]
 
@@ -36,6 +37,7 @@ _MODULES = {
     "ReplayLoader": "replay.loader",
     "Run": "run",
     "Stream": "read.stream",
+    "compare": "run",
     "open_run": "run",
 }
 

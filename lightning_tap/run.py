@@ -1,4 +1,4 @@
-"""`open_run`, and the `Run` that it returns: a facade over `read`, `analysis` and `replay`."""
+"""`open_run`, `Run` and `compare`: a facade over `read`, `analysis` and `replay`."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_tap.analysis import summary
+from lightning_tap.analysis.compare.result import Comparison
+from lightning_tap.analysis.compare.walk import compare_runs
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.samples import Sample, samples
 from lightning_tap.config.arguments import several
@@ -281,6 +283,42 @@ class Run:
         streams = {name: stream(given) for name, given in columns.items()}
         mask = None if where is None else stream(where)
         return export(Table(streams, mask, row_axes, per_sample, coordinates), path, progress)
+
+
+def compare(
+    a: Run | str | os.PathLike[str],
+    b: Run | str | os.PathLike[str],
+    noise: Run | str | os.PathLike[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    *,
+    progress: bool = True,
+) -> Comparison:
+    """Find the first step and stream at which two runs differ by more than rounding explains.
+
+    Args:
+        a: The run to trust, or its path. Errors are relative to it, and streams have its names.
+        b: The run to check. To check a resume, give `open_run(path, attempt=0)` as `a`, and the
+            path as `b`.
+        noise: A rerun of `a` that differs in a harmless way. It sets the tolerances.
+        rename: For layers that `b` calls otherwise, their names in `a` and in `b`. A layer's
+            children and parameters follow it.
+        progress: Show a bar, in a terminal or a notebook.
+
+    Returns:
+        The result, with `verdict` ("identical", "rounding" or "diverged") and `first`.
+
+    Raises:
+        TapError: No record could be paired.
+        ConfigError: `rename` names a layer that neither run has.
+        DamageError: A record can't be read.
+
+    Example:
+        >>> result = compare("before.zarr", "after.zarr")
+        >>> if result.first:
+        ...     print(result.first.step, result.first.stream, result.first.meaning)
+    """
+    rerun = None if noise is None else reader_of(noise)
+    return compare_runs(reader_of(a), reader_of(b), rerun, rename, progress)
 
 
 def reader_of(run: Run | str | os.PathLike[str]) -> RunReader:

@@ -112,7 +112,7 @@ def test_any_other_error_has_a_traceback_only_on_request(monkeypatch, capsys, er
         main(["info", "x", "--traceback"])
 
 
-@pytest.mark.parametrize("command", ["demo", "plan", "info", "verify", "report", "export"])
+@pytest.mark.parametrize("command", ["demo", "plan", "info", "verify", "report", "diff", "export"])
 def test_help_has_an_example_that_parses_and_the_manual_has_each_option(capsys, command):
     assert main([]) == 2
     assert re.search(f"(?m)^ +{command} +[A-Z]", capsys.readouterr().err)

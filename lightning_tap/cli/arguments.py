@@ -75,6 +75,22 @@ def parser() -> argparse.ArgumentParser:
     option("--step", type=int, metavar="N", help="by default, each trigger of the flight recorder")
     option("--stage", default="train", choices=STAGES, help="the stage of that step (train)")
 
+    option = add(commands.diff, "before.zarr after.zarr -o diff.html", "--json")
+    option("a", metavar="A", help="the run to trust")
+    option("b", metavar="B", help="the run to check")
+    option("--noise", metavar="C", help="a harmless rerun of A, which sets the tolerances")
+    option("-o", "--output", metavar="FILE", help="write the errors' plots to this HTML file")
+    option(
+        "--rename",
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="a layer's name in A, and in B; it can be given several times",
+    )
+    for run in "AB":
+        text = f"read {run} as this attempt left it"
+        option(f"--attempt-{run.lower()}", type=int, metavar="N", help=text)
+
     example = "demo.zarr acts x=train/output/blocks.0 --row-axes 2"
     option = add(commands.export, example, "run", "--attempt", "--json")
     option("folder", metavar="FOLDER", help="a new or empty local folder")

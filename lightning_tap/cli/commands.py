@@ -10,12 +10,16 @@ from rich.filesize import decimal
 
 from lightning_tap.analysis import explain as explanations
 from lightning_tap.analysis import summary
+from lightning_tap.analysis.report.document import checked_target
 from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError
 from lightning_tap.read.html import printable
 from lightning_tap.read.reader import open_reader
 from lightning_tap.read.verify import chunk_count, problems
-from lightning_tap.run import open_run
+from lightning_tap.run import compare, open_run
+
+DIVERGED = 3
+"""The exit status of `diff` for runs that diverge."""
 
 
 def demo(arguments: Namespace) -> int:
@@ -128,6 +132,33 @@ def explain(arguments: Namespace) -> int:
             "during training, add the rule {record: batch, window: {before: 4}}"
         )
     return 0
+
+
+def diff(arguments: Namespace) -> int:
+    """Say where two runs diverge.
+
+    It names the first step and stream that differ by more than rounding explains. Exits with 3 if
+    there is one, and with 0 if the runs are identical or differ only by rounding.
+    """
+    rename = {}
+    for text in arguments.rename:
+        old, equals, new = text.partition("=")
+        if not equals or old in rename:
+            raise ConfigError(f"--rename {text!r}: name each layer once, as in --rename fc=head")
+        rename[old] = new
+    if arguments.output:
+        checked_target(arguments.output)  # now, since comparing may take long
+    a = open_run(arguments.a, attempt=arguments.attempt_a)
+    b = open_run(arguments.b, attempt=arguments.attempt_b)
+    result = compare(a, b, arguments.noise, rename)
+    page = str(result.report(arguments.output)) if arguments.output else None
+    if arguments.json:
+        _print_json(**result.to_dict(), report=page)
+    else:
+        print(result)
+        if page:
+            print(f"The plots are in {page}.")
+    return DIVERGED if result.first else 0
 
 
 def export(arguments: Namespace) -> int:

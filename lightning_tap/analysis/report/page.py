@@ -9,35 +9,17 @@ from lightning_tap.analysis import summary
 from lightning_tap.analysis.explain import Explanation, explain_triggers
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.report import plots
+from lightning_tap.analysis.report.document import checked_target, document
 from lightning_tap.analysis.report.drawing import Picture
 from lightning_tap.analysis.report.survey import groups_of, survey, work_of
 from lightning_tap.bars import progress_bar
 from lightning_tap.config.values import STAGES
-from lightning_tap.errors import ConfigError, TapError
+from lightning_tap.errors import TapError
 from lightning_tap.read import html
 from lightning_tap.read.reader import RunReader
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #30343b; background: white;
-  max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.5rem; margin: 0; overflow-wrap: anywhere }
-h2 { font-size: 1.2rem; margin: 1.5rem 0 .5rem; border-bottom: 1px solid #d9dce1 }
-h3 { font-size: 1rem; margin: .5rem 0 0 }
-p { margin: .3rem 0 }
-nav a { margin-right: 1rem; color: #1f5fa8; white-space: nowrap; text-decoration: none }
-svg { display: block; width: 100%; height: auto }
-code { overflow-wrap: anywhere }
-table { border-collapse: collapse; font-size: 13px }
-td, th { padding: .1rem 1.2rem .1rem 0; overflow-wrap: anywhere }
-.faint { color: #69707c; font-size: 13px }
-.good, .bad, .note { border-left: 4px solid #2e9e5b; padding: .2rem .7rem; background: #f5f6f8 }
-.bad { border-color: #d7263d }
-.note { border-color: #e0a100 }
-"""
 _MOST_EXPLAINED = 10
 _MOST_ROWS = 200  # in one picture, which takes 50 kB a row while it is drawn
-# Whatever a name may hold, the page runs no script and loads nothing.
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 @dataclass
@@ -107,15 +89,7 @@ def _target(reader: RunReader, path: str | os.PathLike[str] | None) -> Path:
     """Check the path now, since reading may take long."""
     if path is None:
         path = f"{_name(reader).removesuffix('.zarr')}-report.html"
-    target = Path(path).expanduser()
-    if "://" in os.fspath(path) or target.is_dir() or not target.parent.is_dir():
-        raise ConfigError(
-            f"the report can't go to {os.fspath(path)!r}: name a local file in a folder that "
-            "exists, such as report.html"
-        )
-    if not os.access(target if target.exists() else target.parent, os.W_OK):
-        raise ConfigError(f"there is no permission to write {target}: name another file")
-    return target
+    return checked_target(path)
 
 
 def _name(reader: RunReader) -> str:
@@ -154,12 +128,7 @@ def _page(
     if not pictures:
         body.append("<p>There is nothing to plot: no loss, activations, gradients or weights.</p>")
     body += ["<h2>Streams</h2>", html.table(summary.HEADS, map(summary.cells, streams))]
-    head = (
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{title}</title><style>{_STYLE}</style>"
-    )
-    return [f'<!doctype html><html lang="en"><head>{head}</head><body>', *body, "</body></html>"]
+    return document(title, body)
 
 
 def _verdicts(reader: RunReader, findings: Findings) -> list[tuple[str, str]]:
