@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import zarr
 from crc32c import crc32c
+from numcodecs import CRC32C, Blosc
 
-Record = namedtuple("Record", "part row")
+Record = namedtuple("Record", "part row entry")
 Entry = namedtuple(
     "Entry",
     "records first_step last_step recorded_bytes stored_bytes metadata_digest index_digest "
-    "final_chunks checksums_digest tail_bytes tail_digest",
+    "final_chunks checksums_digest tail_bytes tail_digest tail_offset tail_length",
+    defaults=(0, 0),
 )
 COLUMNS = "step call repeat start stop order epoch batch_idx dataloader_idx global_step".split()  # noqa: SIM905
 MARKER = ("run_id", "attempt", "rank", "state", "steps", "partial", "parts")
@@ -51,12 +53,12 @@ class Reader:
         for path, entry in marker["parts"].items():
             stage, name = stream_of(path)
             part, limit = self.group[path], self._limit(marker["attempt"], stage)
-            assert set(part.attrs["requires"]) <= {"json", "shard"}
+            assert set(part.attrs["requires"]) <= {"json", "shard", "sharding_indexed"}
             for row in rows_of(part, entry[0]):
                 if row["step"] <= limit:
                     ranks = self.streams[name][row["step"], row["call"], row["repeat"]]
                     assert marker["rank"] not in ranks
-                    ranks[marker["rank"]] = Record(part, row)
+                    ranks[marker["rank"]] = Record(part, row, Entry(*entry[:13]))
 
     def _limit(self, attempt, stage):
         reached = [(m["steps"].get(stage, -1), m["state"]) for m in self.markers[attempt]]
@@ -89,9 +91,10 @@ class Reader:
         return np.stack(values) if whole_rows or not values[0].ndim else np.concatenate(values)
 
     def _value(self, record, key):
-        part, row = record
+        part, row, entry = record
         folded = [row[f"dim{axis}"] for axis in range(part.attrs["folded"])]
-        array = part["data"][row["start"] : row["stop"]].reshape([*folded, *part["data"].shape[1:]])
+        data = self._from_shards(part, entry) if part["data"].shards else part["data"]
+        array = data[row["start"] : row["stop"]].reshape([*folded, *data.shape[1:]])
         if part.attrs["torch_dtype"]:
             return array
 
@@ -115,29 +118,67 @@ class Reader:
         assert self.root["checksum"] == digest([self.root["run_id"], lineage])
         for marker in (marker for markers in self.markers for marker in markers):
             assert marker["checksum"] == digest({key: marker[key] for key in MARKER})
+            if "extra" in marker:
+                assert marker["extra_checksum"] == digest(marker["extra"])
             for path, entry in marker["parts"].items():
-                self._check_part(path, Entry(*entry[:11]))
+                self._check_part(path, Entry(*entry[:13]))
 
     def _check_part(self, path, entry):
         part = self.group[path]
         data, rows = part["data"], rows_of(part, entry.records)
         attributes = {key: part.attrs[key] for key in PART if key in part.attrs}
         facts = [path, attributes, data.dtype.name, data.shape[1:], data.chunks]
+        if data.shards:
+            facts.append(data.shards)
         assert entry.metadata_digest == digest(facts)
         columns = COLUMNS + [f"dim{axis}" for axis in range(part.attrs["folded"])]
         table = np.array([[row[column] for column in columns] for row in rows], "<i8")
         assert entry.index_digest == crc32c(table.tobytes())
         assert (entry.first_step, entry.last_step) == (rows[0]["step"], rows[-1]["step"])
-        places = list(product(*map(range, data.cdata_shape)))
+        places = places_of(data)
         if entry.final_chunks:
-            checksums = part["checksums"][: entry.final_chunks].astype("<i8")
-            assert entry.checksums_digest == crc32c(checksums.tobytes())
-            for place, checksum in zip(places[: len(checksums)], checksums, strict=True):
-                file = self.path / path / "data" / ".".join(map(str, ("c", *place)))
-                assert checksum == int.from_bytes(file.read_bytes()[-4:], "little")
+            table = part["chunks" if data.shards else "checksums"][: entry.final_chunks]
+            assert entry.checksums_digest == crc32c(table.astype("<i8").tobytes())
+            for place, row in zip(places, table.reshape(len(table), -1).tolist(), strict=False):
+                assert row[0] == int.from_bytes(self._chunk(data, place, *row[1:])[-4:], "little")
         if entry.tail_bytes:
-            tail = data.blocks[places[entry.final_chunks]].tobytes()[: entry.tail_bytes]
-            assert entry.tail_digest == crc32c(tail)
+            extent = (entry.tail_offset, entry.tail_length) if data.shards else ()
+            tail = decoded(self._chunk(data, places[entry.final_chunks], *extent))
+            assert entry.tail_digest == crc32c(tail[: entry.tail_bytes])
+
+    def _chunk(self, data, place, offset=0, length=-1):
+        """Return the encoded chunk at a position, from its own file or from its shard."""
+        if data.shards:
+            place = np.array(place) * data.chunks // data.shards
+        with (self.path / data.path / ".".join(map(str, ("c", *place)))).open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+
+    def _from_shards(self, part, entry):
+        """Return the committed data, found without the indexes of its shards, which may be torn."""
+        data = part["data"]
+        extents = part["chunks"][: entry.final_chunks, 1:].tolist() if entry.final_chunks else []
+        if entry.tail_bytes:
+            extents.append((entry.tail_offset, entry.tail_length))
+        places = places_of(data)
+        whole = np.zeros((np.array(places[-1]) + 1) * data.chunks, data.dtype)
+        for place, extent in zip(places, extents, strict=False):
+            chunk = np.frombuffer(decoded(self._chunk(data, place, *extent)), data.dtype)
+            box = [
+                slice(n * size, (n + 1) * size) for n, size in zip(place, data.chunks, strict=True)
+            ]
+            whole[tuple(box)] = chunk.reshape(data.chunks)
+        return whole[tuple(map(slice, data.shape))]
+
+
+def places_of(data):
+    """List the positions of an array's chunks in C order."""
+    counts = -(-np.array(data.shape) // data.chunks)
+    return list(product(*map(range, counts)))
+
+
+def decoded(chunk):
+    return bytes(Blosc().decode(CRC32C().decode(chunk)))
 
 
 def stream_of(path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_tap import open_run
+from lightning_tap import DataSaver, Recorder, open_run
 from lightning_tap.cli import main
 from tests.fixtures import make_format1 as made
 from tests.format.reader import Reader
@@ -101,6 +101,25 @@ def test_the_step_that_a_kill_ended_is_hidden(folder):
 def test_it_is_whole_by_both_accounts(folder):
     assert main(["verify", str(folder)]) == 0
     Reader(folder).check_integrity()
+
+
+def test_it_can_be_resumed_and_appended_to(folder, path):
+    shutil.copytree(folder, path)
+    run_id, large = Reader(path).root["run_id"], torch.randn(512, 512)
+    state = {"run_id": run_id, "path": "", "attempt": 0, "steps": {"train": 3}, "counts": {}}
+    model = made.Tiny()
+    with Recorder(model, path, rules=made.RULES[:1], resume=state, quiet=True) as recorder:
+        with recorder.step():
+            model(made.ids_of(1, 0))
+    with DataSaver(path, mode="append") as saver:
+        saver.save({"sharded": large})
+    run = open_run(path)
+    assert run["train/output/table"].steps == [0, 1, 2, 3]
+    assert_same(run["train/output/table"].tensor(3), made.WHOLE[made.ids_of(1, 0)])
+    assert_same(run["sharded"].tensor(0), made.WHOLE)
+    assert_same(run["sharded"].tensor(2), large)
+    assert main(["verify", str(path)]) == 0
+    Reader(path).check_integrity()
 
 
 @pytest.mark.parametrize("attempt", [0, 1, 2, None])
