@@ -1,7 +1,7 @@
 """`open_run`, `Run` and `compare`: a facade over `read`, `analysis` and `replay`."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -245,6 +245,48 @@ class Run:
         if findings.errors:
             warn(f"The report leaves out what can't be read: {findings.errors[0]}")
         return findings.path
+
+    def copy(
+        self,
+        path: str | os.PathLike[str],
+        streams: str | Collection[str] | None = None,
+        steps: int | Iterable[int] | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> "Run":
+        """Copy some streams and steps as a run of their own.
+
+        The copy keeps ranks, attempts, epochs and triggers, and whatever it takes to read the
+        chosen streams. It holds the steps that were committed when this run was opened or last
+        refreshed, so it is a safe snapshot of a run that is being written. A copy that was
+        interrupted doesn't open.
+
+        Args:
+            path: A new or empty folder, or an fsspec URL.
+            streams: Names or globs, in which `*` stands for any text. By default all.
+            steps: The steps to copy, in every stage. By default all.
+            storage_options: Passed to fsspec, if `path` is a URL.
+            progress: Show a bar, in a terminal or a notebook.
+
+        Returns:
+            The copy, opened.
+
+        Raises:
+            NotRecordedError: A pattern matches nothing, or the steps have no records.
+            ConfigError: `path` is not empty, or lies in this run.
+            DamageError: A file that is needed is missing or damaged.
+
+        Example:
+            >>> part = run.copy("part.zarr", streams="train/output/*", steps=range(20, 30))
+        """
+        from lightning_tap.housekeeping.copy import copy_run
+
+        target = open_store(path, storage_options)
+        copy_run(self._reader, target, streams, steps, progress)
+        return open_run(
+            path, incomplete=self._reader.shows_incomplete, storage_options=storage_options
+        )
 
     def to_memmap(
         self,

@@ -56,11 +56,13 @@ def of(reader: RunReader, name: str) -> StreamSummary:
     return StreamSummary(name, *sizes, *span, shape, ", ".join(dtypes))
 
 
-def total(reader: RunReader) -> str:
-    """Say in a line how large a run is."""
-    names = reader.streams
+def total(reader: RunReader, names: Sequence[str] | None = None) -> str:
+    """Say in a line how large a run is, or some of its streams."""
+    count = len(reader.streams)
+    names = reader.streams if names is None else names
+    share = f"{len(names)} of {count}" if len(names) < count else count
     recorded, stored = map(decimal, _sizes([p for name in names for p in reader.parts(name)]))
-    return f"{len(names)} streams, {recorded} recorded, {stored} on disk"
+    return f"{share} streams, {recorded} recorded, {stored} on disk"
 
 
 def notes(reader: RunReader) -> list[str]:

@@ -6,12 +6,17 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from lightning_tap.cli import commands
+from lightning_tap.cli import commands, housekeeping
 from lightning_tap.config.values import STAGES
 
 _SHARED: dict[str, dict[str, Any]] = {
     "run": {"metavar": "RUN", "help": "the run's folder or URL"},
     "--attempt": {"type": int, "metavar": "N", "help": "read the run as this attempt left it"},
+    "--streams": {
+        "action": "append",
+        "metavar": "GLOB",
+        "help": "a stream, or a pattern in quotes such as 'train/output/*'; may be repeated",
+    },
     "--json": {"action": "store_true", "help": "print JSON, for scripts"},
 }
 
@@ -59,7 +64,7 @@ def parser() -> argparse.ArgumentParser:
     option("--batch", metavar="MODULE:NAME", help="a function that makes a batch or a DataLoader")
     option("--steps", type=int, default=1000, metavar="N", help="give the total for N steps (1000)")
 
-    add(commands.info, "demo.zarr", "run", "--attempt", "--json")
+    add(commands.info, "demo.zarr", "run", "--streams", "--attempt", "--json")
     add(commands.verify, "demo.zarr", "run", "--json")
 
     option = add(commands.report, "demo.zarr -o report.html", "run", "--attempt", "--json")
@@ -113,4 +118,18 @@ def parser() -> argparse.ArgumentParser:
         help="repeat this column over its sample's rows, although it has more axes",
     )
     option("--coordinates", action="store_true", help="add step, rank, call, sample and position")
+
+    example = "demo.zarr part.zarr --streams 'train/output/*' --steps 20:30"
+    option = add(housekeeping.copy, example, "run", "--streams", "--attempt", "--json")
+    option("out", metavar="OUT", help="a new or empty folder, or a URL")
+    option(
+        "--steps",
+        type=housekeeping.step_range,
+        metavar="START:STOP",
+        help="as a Python slice: 20:30 is the steps 20 to 29, and ::10 every tenth",
+    )
+
+    option = add(housekeeping.remove, "demo.zarr --streams '*/output_grad/*'", "run", "--json")
+    option("--streams", required=True, **_SHARED["--streams"])
+    option("-y", "--yes", action="store_true", help="don't ask")
     return top

@@ -57,13 +57,14 @@ def info(arguments: Namespace) -> int:
     A * in a shape is a length that varies. Exits with 1 if a stream can't be read.
     """
     reader = open_reader(arguments.run, attempt=arguments.attempt)
-    streams = summary.summarize(reader)
+    names = reader.match(arguments.streams)
+    streams = [summary.of(reader, name) for name in names]
     if arguments.json:
-        names = ("attempts", "partial_steps", "incomplete_steps", "triggers")
-        facts = {name: getattr(reader, name) for name in names}
+        keys = ("attempts", "partial_steps", "incomplete_steps", "triggers")
+        facts = {key: getattr(reader, key) for key in keys}
         _print_json(path=reader.path, **facts, streams=[asdict(line) for line in streams])
     else:
-        print(f"{reader.path}: {summary.total(reader)}", *summary.notes(reader), sep="\n")
+        print(f"{reader.path}: {summary.total(reader, names)}", *summary.notes(reader), sep="\n")
         summary.show(streams)
     return _status([line.error for line in streams if line.error])
 

@@ -1,0 +1,1 @@
+"""Copying a run and removing streams from it. Neither needs torch."""

@@ -1,0 +1,148 @@
+"""Removing streams from a run in place.
+
+A stream is listed in the marker of each rank and attempt, and those can't be replaced together. So
+one write to the first marker hides it everywhere, and the rest is tidying up that can be repeated.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lightning_tap.errors import ConfigError, NotRecordedError, TapError
+from lightning_tap.format import nodes
+from lightning_tap.format.markers import Marker
+from lightning_tap.format.names import OWN, StreamName, natural_order, split_part_path
+from lightning_tap.housekeeping.related import (
+    Companions,
+    needed_structures,
+    stored_streams,
+    tied_names,
+)
+from lightning_tap.read.reader import RunReader
+from lightning_tap.read.view import REMOVED
+from lightning_tap.store import LocalStore, Store
+
+_UNDELETED = "undeleted"
+"""The key in the first marker's `extra` for the paths of streams whose files may still exist."""
+_PART = re.compile(r"rank\d+(-attempt\d+)?(-\d+)?")
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What `remove_streams` would drop."""
+
+    streams: list[str]
+    """The streams that match, and their companions."""
+    tied: dict[str, str]
+    """The other names of tied weights that go with them, each with its stream."""
+    structures: list[str]
+    stored_bytes: int
+
+
+@contextmanager
+def locked(reader: RunReader) -> Iterator[None]:
+    """Keep writers away from a run, and bring the reader up to date."""
+    try:
+        if not reader.store.lock(f"{OWN}/{nodes.METADATA}", nodes.group()):
+            raise TapError(
+                f"{reader.path} is being written, so nothing was removed: wait for the job's end, "
+                "or copy the streams that you want to keep"
+            )
+        reader.refresh()
+        yield
+    finally:
+        reader.store.unlock()
+
+
+def plan_removal(reader: RunReader, patterns: str | Collection[str]) -> Removal:
+    """Work out what goes with the streams that match.
+
+    Raises:
+        NotRecordedError: A pattern matches nothing.
+        ConfigError: A stream that would stay needs one that would go.
+    """
+    companions, tied = Companions(reader), tied_names(reader)
+    try:
+        names = companions.including(reader.match(patterns))
+    except NotRecordedError:
+        alias = next(name for name in reader.match(patterns, also=tied) if name in tied)
+        raise ConfigError(
+            f"{alias} is tied to {tied[alias]}, and takes no space: name that one to remove both"
+        ) from None
+    for companion, owner in companions.owners(names).items():
+        raise ConfigError(
+            f"{companion} holds a piece of each value of {owner}: remove {owner}, or keep both"
+        )
+    ordinary, structures = stored_streams(reader)
+    kept = [stream for stream in ordinary if str(stream) not in names]
+    unused = set(map(str, structures)) - needed_structures(structures, kept)
+    parts = [part for part in reader.view.all_parts() if str(part.stream) in names | unused]
+    return Removal(
+        streams=sorted(names, key=natural_order),
+        tied={alias: name for alias, name in tied.items() if name in names},
+        structures=sorted(unused),
+        stored_bytes=sum(part.entry.stored_bytes for part in parts),
+    )
+
+
+def remove_streams(reader: RunReader, removal: Removal) -> None:
+    """Drop the streams. The run must be `locked`."""
+    view, names = reader.view, {*removal.streams, *removal.structures}
+    paths = {part.stream.path for part in view.all_parts() if str(part.stream) in names}
+    first = view.markers[0][0]
+    notes = {
+        REMOVED: {**view.removed, **dict.fromkeys(names, len(view.markers))},
+        _UNDELETED: sorted(paths.union(first.extra.get(_UNDELETED, ()))),
+    }
+    replace(first, extra={**first.extra, **notes}).write(reader.store)
+    reader.refresh()
+    finish_removal(reader)
+
+
+def finish_removal(reader: RunReader) -> list[str]:
+    """Delete the files of streams that are removed, and name those. The run must be `locked`."""
+    store, view = reader.store, reader.view
+    if not view.markers or not (paths := view.markers[0][0].extra.get(_UNDELETED)):
+        return []
+    streams = [StreamName.from_path(path) for path in paths]  # refuses any that leaves the run
+
+    def without_removed(marker: Marker) -> Marker:
+        parts = {
+            path: entry
+            for path, entry in marker.parts.items()
+            if marker.attempt >= view.removed.get(str(split_part_path(path)), 0)
+        }
+        if len(parts) < len(marker.parts):
+            (marker := replace(marker, parts=parts)).write(store)
+        return marker
+
+    markers = store.map(without_removed, [marker for ranks in view.markers for marker in ranks])
+    # A job that came after an interrupted removal may have recorded the same stream again.
+    in_use = {path for marker in markers for path in marker.parts}
+    store.map(lambda stream: _delete_parts(store, stream.path, in_use), streams)
+    groups = {path.rsplit("/", depth)[0] for path in paths for depth in range(3)} - {OWN}
+    for depth in (2, 1, 0):
+        level = [path for path in groups if path.count("/") == depth]
+        store.map(lambda path: _delete_if_empty(store, path), level)
+    extra = {key: value for key, value in markers[0].extra.items() if key != _UNDELETED}
+    replace(markers[0], extra=extra).write(store)
+    reader.refresh()
+    return list(map(str, streams))
+
+
+def _delete_parts(store: Store, stream_path: str, in_use: Collection[str]) -> None:
+    """Delete a stream's parts, those that were never committed too, but no file of the user's."""
+    parts = [
+        f"{stream_path}/{name}" for name in store.children(stream_path) if _PART.fullmatch(name)
+    ]
+    is_link = isinstance(store, LocalStore) and Path(store.path, stream_path).is_symlink()
+    if is_link and not any(path in in_use for path in parts):
+        parts = [stream_path]  # what it points to may belong to another run as well
+    store.map(store.delete, [path for path in parts if path not in in_use])
+
+
+def _delete_if_empty(store: Store, path: str) -> None:
+    if store.children(path) == [nodes.METADATA]:
+        store.delete(path)
