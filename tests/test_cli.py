@@ -112,7 +112,9 @@ def test_any_other_error_has_a_traceback_only_on_request(monkeypatch, capsys, er
         main(["info", "x", "--traceback"])
 
 
-@pytest.mark.parametrize("command", ["demo", "plan", "info", "verify", "report", "diff", "export"])
+@pytest.mark.parametrize(
+    "command", ["demo", "plan", "info", "verify", "report", "diff", "export", "copy", "remove"]
+)
 def test_help_has_an_example_that_parses_and_the_manual_has_each_option(capsys, command):
     assert main([]) == 2
     assert re.search(f"(?m)^ +{command} +[A-Z]", capsys.readouterr().err)
@@ -120,7 +122,7 @@ def test_help_has_an_example_that_parses_and_the_manual_has_each_option(capsys, 
         main([command, "--help"])
     text = capsys.readouterr().out
     example = text.splitlines()[-1].split()[1:]
-    assert parser().parse_args(example).command is getattr(commands, command)
+    assert parser().parse_args(example).command.__name__ == command
     manual = (ROOT / "docs/cli.md").read_text("utf-8")
     assert f"lightning-tap {command}" in manual
     assert not [option for option in re.findall(r"--[a-z-]+", text) if option not in manual]
