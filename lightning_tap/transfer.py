@@ -37,6 +37,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -183,6 +184,8 @@ class DeviceBuffer:
         with torch.inference_mode(False):
             self.memory = cuda.allocate_on(size, self._side)
         self.views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
+        self.groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        """What staging has worked out for the groups of tensors that were last copied here."""
         self._allocated = _event_on(cuda, self._side)
         self._writers: list[Any] = []
 

@@ -1,7 +1,7 @@
 """`DataSaver`, the inverse of a DataLoader."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from lightning_tap.config.settings import SaverSettings, validate
@@ -74,8 +74,12 @@ class DataSaver:
         writer.expect_streams(len(self._streams))
         writer.begin_step("", step, Position())
         streams, items = list(records), list(records.values())
-        for position in writer.append_many(streams, items):
-            values.record(writer, streams[position], items[position])
+        left: Iterable[int] = range(len(items))
+        if not any(isinstance(item, values.Prepared) for item in items):
+            left = writer.append_many(streams, items)
+        for position in left:
+            if not streams[position].append(items[position]):
+                values.record(writer, streams[position], items[position])
         writer.end_step()
 
     def flush(self) -> None:

@@ -10,9 +10,7 @@ and `seal` can be begun again from wherever it was left.
 
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,6 +24,8 @@ from lightning_tap.write.buffers import BufferPool, MemoryBudget
 from lightning_tap.write.copying import CopySpec, Destination, copy_piece, pieces
 from lightning_tap.write.threads import Condition, DeviceError, Job, Submit, ThreadGroup, WriteError
 
+Contents = list[tuple[Destination, int, int]]
+"""For each stretch of bytes: where it goes, its offset and its size."""
 Copy = Callable[[Destination, Tensor, Tensor | None, CopySpec], None]
 
 FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError, OSError)
@@ -37,7 +37,6 @@ _ALIGNMENT = 64
 _MOST_LARGE_RECORDS = 512  # in a buffer; a smaller one is too small to be a chunk
 _SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.005  # seconds
 _STALL_SECONDS_ON_EXIT = 2.0  # a launcher kills the other ranks five seconds after one has died
-_FOREACH_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64}
 
 _log = logging.getLogger(__name__)
 
@@ -57,15 +56,31 @@ def device_error(cause: BaseException) -> DeviceError:
 
 @dataclass(slots=True, eq=False)
 class StagedBatch:
-    """A staging buffer in use, with (destination, offset, size) for each thing in it."""
+    """A staging buffer in use."""
 
     buffer: transfer.DeviceBuffer
     used: int = 0
-    contents: list[tuple[Destination, int, int]] = field(default_factory=list)
-    deferred: dict[torch.dtype, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
-    """Target, source, target, source and so on, of the copies that are yet to be launched."""
+    contents: Contents = field(default_factory=list)
     written: list[Any] = field(default_factory=list)
     is_downloaded: bool = False
+
+
+class GroupLayout:
+    """Where the tensors of a group lie in a staging buffer, one after the other."""
+
+    def __init__(self, members: list[tuple[Destination, CopySpec]]) -> None:
+        self.dtype = members[0][0].torch_dtype
+        self.shapes = [spec.shape for _, spec in members]
+        self.contents: Contents = []
+        self.size = 0
+        for destination, spec in members:
+            self.contents.append((destination, self.size, spec.size))
+            self.size += self.padded(spec.size)
+
+    @staticmethod
+    def padded(size: int) -> int:
+        """Return the room that a tensor of so many bytes takes."""
+        return size + -size % _ALIGNMENT
 
 
 class DeviceStager:
@@ -74,7 +89,8 @@ class DeviceStager:
     def __init__(
         self, cuda: transfer.Cuda, budget: MemoryBudget, downloader: "Downloader", seal_all: Job
     ) -> None:
-        self.defers_copies = False
+        self.largest_group = budget.staging_size // 4
+        """In bytes. A group that doesn't fit leaves the rest of a buffer empty."""
         self._cuda, self._pool, self._size = cuda, budget.device, budget.staging_size
         self._downloader, self._seal_all = downloader, seal_all
         self._batch: StagedBatch | None = None
@@ -99,16 +115,28 @@ class DeviceStager:
         # Each step starts a buffer afresh, so the same views serve again and again.
         if (target := batch.buffer.views.get((offset, dtype, spec.shape))) is None:
             target = batch.buffer.view(offset, dtype, spec.shape)
-        if (
-            self.defers_copies
-            and spec.is_verbatim
-            and dtype in _FOREACH_DTYPES
-            and not tensor.is_neg()
-        ):
-            batch.deferred[dtype] += target, tensor
-        else:
-            batch.buffer.write(copy_piece, target, tensor.detach(), scale)
+        batch.buffer.write(copy_piece, target, tensor.detach(), scale)
         return batch.contents.append((destination, offset, size))
+
+    def can_copy(self) -> bool:
+        """Say whether `copy_group` may be called now."""
+        return not (torch_api.dispatch_mode_count() or self._cuda.is_capturing())
+
+    def copy_group(self, layout: GroupLayout, tensors: list[Tensor]) -> None:
+        """Queue the copies of tensors that need no cast, in one launch."""
+        if self._batch and self._batch.used + layout.size > self._size:
+            self.seal()
+        batch = self._batch or self._start_batch()
+        buffer, start = batch.buffer, batch.used
+        batch.used += layout.size
+        if not (placed := buffer.groups.get(layout)) or placed[0] != start:
+            contents = [(where, start + offset, size) for where, offset, size in layout.contents]
+            places = zip(contents, layout.shapes, strict=True)
+            targets = [buffer.view(offset, layout.dtype, shape) for (_, offset, _), shape in places]
+            placed = buffer.groups[layout] = start, targets, contents
+        with torch.inference_mode():  # in place of detaching each
+            buffer.write_many(placed[1], tensors)
+        batch.contents += placed[2]
 
     def _copy_in_pieces(
         self, destination: Destination, source: Tensor, scale: Tensor | None
@@ -142,23 +170,11 @@ class DeviceStager:
         except Exception as error:
             raise device_error(error) from error
 
-    def launch_deferred(self) -> None:
-        """Launch the copies that were held back, with one call for each dtype."""
-        for batch in filter(None, (self._unsent, self._batch)):
-            try:
-                for tensors in batch.deferred.values():
-                    with torch.inference_mode(), torch_api.disable_dispatch_modes():
-                        batch.buffer.write_many(tensors[::2], tensors[1::2])
-            except Exception as error:  # their records are in the log already
-                raise device_error(error) from error
-            batch.deferred.clear()
-
     def seal(self) -> None:
         """Send off the buffer that is in use, if there is one."""
         if self._batch:
             self._unsent, self._batch = self._batch, None
         if (batch := self._unsent) and not batch.written:
-            self.launch_deferred()
             try:
                 batch.written = batch.buffer.seal()
             except Exception as error:
@@ -304,44 +320,30 @@ class Staging:
         self, budget: MemoryBudget, threads: ThreadGroup, on_trouble: Callable[[str], None]
     ) -> None:
         self._budget, self._threads, self._on_trouble = budget, threads, on_trouble
-        self._copies: dict[torch.device, Copy] = {}
+        self._by_device: dict[torch.device, DeviceStager | None] = {}
         self._stagers: dict[transfer.Cuda, DeviceStager] = {}
         self._downloader: Downloader | None = None
-        self._defers_copies = False
 
     def copy_from(self, device: torch.device) -> Copy:
         """Return the function that copies the tensors of a device."""
-        if device not in self._copies:
-            copy: Copy = Destination.write_tensor
-            if cuda := transfer.runtime_for(device):
-                downloader = self._downloader or Downloader(
-                    self._budget, self._threads, self._on_trouble
+        stager = self.stager_of(device)
+        return stager.copy if stager else Destination.write_tensor
+
+    def stager_of(self, device: torch.device) -> DeviceStager | None:
+        """Return a GPU's stager, or None for a device whose tensors are copied directly."""
+        if device not in self._by_device:
+            if (cuda := transfer.runtime_for(device)) and cuda not in self._stagers:
+                budget = self._budget
+                self._downloader = self._downloader or Downloader(
+                    budget, self._threads, self._on_trouble
                 )
-                self._downloader = downloader
-                stager = DeviceStager(cuda, self._budget, downloader, self._seal)
-                stager.defers_copies = self._defers_copies
-                copy = self._stagers.setdefault(cuda, stager).copy
-            self._copies[device] = copy
-        return self._copies[device]
+                self._stagers[cuda] = DeviceStager(cuda, budget, self._downloader, self._seal)
+            self._by_device[device] = self._stagers[cuda] if cuda else None
+        return self._by_device[device]
 
     def _seal(self) -> None:
         for stager in self._stagers.values():
             stager.seal()
-
-    @contextmanager
-    def batched(self) -> Iterator[None]:
-        """Launch the block's copies together. Their tensors must not change before its end."""
-        try:
-            self._defer_copies(True)
-            yield
-        finally:
-            self._defer_copies(False)
-
-    def _defer_copies(self, defers: bool) -> None:
-        self._defers_copies = defers
-        for stager in self._stagers.values():
-            stager.defers_copies = defers
-            stager.launch_deferred()
 
     def after_arrival(self, job: Job) -> None:
         """Run a job once all that was copied so far is on the host: now, if there is no GPU."""

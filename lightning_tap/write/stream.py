@@ -70,9 +70,9 @@ class StreamWriter:
         self.name, self.spec = name, spec
         self.recorded_bytes = 0
         self._log, self._staging, self._parts, self._on_failure = log, staging, parts, on_failure
-        self._plan: RecordPlan | None = None
+        self.plan: RecordPlan | None = None
         self._open_parts: dict[tuple[Any, ...], PartWriter] = {}
-        self._torn_part: PartWriter | None = None
+        self.torn_part: PartWriter | None = None
         """Set during a copy, so it names the part in which an exception left half a record."""
 
     def append(
@@ -90,15 +90,15 @@ class StreamWriter:
                 if not log.serial:
                     late = partial(self.append, value, call, repeat, scale, signature)
                     return log.in_a_step(late) is not False
-                plan = self._plan
-                if signature or self._torn_part or not (plan and plan.fits(value, scale)):
+                plan = self.plan
+                if signature or self.torn_part or not (plan and plan.fits(value, scale)):
                     if not (signature or is_dense(value)):
                         return False
                     plan = self._plan_for(signature or Signature.of(value, scale))
-                self._torn_part = part = plan.part
+                self.torn_part = part = plan.part
                 plan.copy(part, value, scale, plan.spec)
                 part.log += pack_entry(log.serial, call, repeat, log.order) + plan.dims
-                self._torn_part = None
+                self.torn_part = None
                 log.order += 1
                 self.recorded_bytes += plan.spec.size
         except FAILURES as error:
@@ -134,11 +134,11 @@ class StreamWriter:
 
     def _plan_for(self, signature: Signature) -> RecordPlan:
         """Find the part for a tensor, or open one."""
-        if self._torn_part:
-            self._abandon(self._torn_part)
-        if self._plan and self._plan.signature == signature:
-            return self._plan
-        self._plan = None
+        if self.torn_part:
+            self._abandon(self.torn_part)
+        if self.plan and self.plan.signature == signature:
+            return self.plan
+        self.plan = None
         shape, given, device, is_scaled, shard, is_json, is_subclass = signature
         dtype = None if is_json else stored_dtype(given, is_scaled, self.spec.cast).name
         folded = 1 if is_json else min(self.spec.row_axes, len(shape))
@@ -157,15 +157,15 @@ class StreamWriter:
                 self._staging.after_arrival(old.close_slice)
         types = () if shard or is_json or is_subclass else PLAIN_TYPES
         copy, spec = self._staging.copy_from(device), CopySpec.of(signature, part.dtype)
-        self._plan = RecordPlan(signature, types, part, copy, spec, index.pack(shape[:folded]))
-        return self._plan
+        self.plan = RecordPlan(signature, types, part, copy, spec, index.pack(shape[:folded]))
+        return self.plan
 
     def _abandon(self, part: PartWriter) -> None:
         """End a part after its last whole record. The next tensor opens another."""
-        self._plan = None
+        self.plan = None
         self._open_parts = {key: p for key, p in self._open_parts.items() if p is not part}
         self._staging.after_arrival(part.close_slice)
-        self._torn_part = None
+        self.torn_part = None
         self._parts.release(part)
 
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ from lightning_tap.write.exit_guard import ExitGuard, sigterm_postponed
 from lightning_tap.write.files import RunFiles
 from lightning_tap.write.flight.dumps import Dumps
 from lightning_tap.write.flight.recorder import FlightRecorder
+from lightning_tap.write.groups import BulkAppender
 from lightning_tap.write.opening import AttemptInfo, ResumeInfo, open_attempt
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.staging import DEVICE_FAILURE, FAILURES, Staging, device_error
@@ -35,6 +36,8 @@ from lightning_tap.write.steps import Step, StepLog, Trigger
 from lightning_tap.write.stream import PartFactory, StreamWriter
 from lightning_tap.write.threads import DeviceError, ThreadGroup, WriteError
 from lightning_tap.write.workers import WorkerConfig, Workers
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -89,6 +92,7 @@ class Writer:
         _log.debug("Writing %s on %g cores with %s", self.path, opening.cores, config)
         budget = MemoryBudget(memory, window, settings.device_memory, config.threads, threads)
         self._budget, self._staging = budget, Staging(budget, threads, self._on_device_trouble)
+        self._bulk = BulkAppender(self._steps, self._staging)
         guard = ExitGuard(partial(self.close, failed=True), self._disown)
         self._undo.push(guard.cancel)
         self._undo.push(self._release_memory)
@@ -209,16 +213,14 @@ class Writer:
         self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
     ) -> list[int]:
         """Append a value to each stream, with few kernels. Return where it was no dense tensor."""
-        refused: list[int] = []
+        steps = self._steps
 
-        def append() -> None:
-            with self._staging.batched():
-                for position, (stream, value) in enumerate(zip(streams, values, strict=True)):
-                    if not stream.append(value, 0, repeat):
-                        refused.append(position)
+        def append() -> list[int]:
+            first, steps.order = steps.order, steps.order + len(streams)
+            numbers = [(0, repeat, order) for order in range(first, steps.order)]
+            return self._bulk.append(streams, values, numbers)
 
-        self._in_a_step(append)
-        return refused
+        return self._in_a_step(append) or []
 
     def reserve_order(self) -> int:
         """Take the next place in the step's order, for a record that `append_rows` adds later."""
@@ -230,18 +232,7 @@ class Writer:
         self, streams: Sequence[StreamSink], rows: Tensor, numbers: Sequence[tuple[int, int, int]]
     ) -> None:
         """Append a row to each stream, with its call, its repeat and its reserved order."""
-
-        def append() -> None:
-            steps, count = self._steps, self._steps.order
-            try:
-                with self._staging.batched():
-                    for stream, row, numbered in zip(streams, rows.unbind(), numbers, strict=True):
-                        call, repeat, steps.order = numbered
-                        stream.append(row, call, repeat)
-            finally:
-                steps.order = count
-
-        self._in_a_step(append)
+        self._in_a_step(lambda: self._bulk.append(streams, rows.unbind(), numbers))
 
     def download(self, numbers: Tensor) -> Download:
         """Start to copy a small tensor to the host as float32, without waiting for its device."""
@@ -266,12 +257,13 @@ class Writer:
         self._in_a_step(partial(self._flight.trigger, reason))
         return True
 
-    def _in_a_step(self, action: Callable[[], None]) -> None:
+    def _in_a_step(self, action: Callable[[], T]) -> T | None:
         """Do something as part of the step under way, or else of the last."""
         try:
-            self._steps.in_a_step(action)
+            return self._steps.in_a_step(action)
         except FAILURES as error:
             self.fail(error)
+            return None
 
     def note(self, key: str, value: object) -> None:
         """Put a fact, which must be strict JSON, in the marker from the next commit on."""

@@ -113,6 +113,7 @@ def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, de
         return {
             "turning": torch.randn(2, 4 + min(number, 1), 16, generator=generator),
             "large": torch.randn(3, 700, generator=generator),
+            "grouped": torch.randn(2, 3, generator=generator).double(),
         }
 
     for line in itertools.count():
@@ -125,11 +126,11 @@ def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, de
             for number in (2, 3):
                 saver.save(step(number), step=number)
         run = open_run(path)
-        for name in ("turning", "large"):
+        for name in step(0):
             assert run[name].steps in ([0, 1, 2, 3], [0, 2, 3]), line
             for number in run[name].steps:
                 assert_same(run[name].tensor(number), step(number)[name], line)
-        assert run["turning"].steps == run["large"].steps or run.partial_steps == {"": [1]}
+        assert len({len(run[name].steps) for name in run}) == 1 or run.partial_steps == {"": [1]}
         if not interrupted:
             break
     assert line > 100

@@ -149,16 +149,37 @@ def test_whole_chunks_are_encoded_where_they_arrive(monkeypatch, path):
 def test_the_tensors_of_a_step_go_in_one_launch_for_each_dtype(monkeypatch, path):
     World(monkeypatch, 0)
     launches, copy_many = [], simulated.Gpu.copy_many
-    monkeypatch.setattr(simulated.Gpu, "launch", None)
     monkeypatch.setattr(
         simulated.Gpu, "copy_many", lambda *a: (launches.append(len(a[1])), copy_many(*a))
     )
     step = {**{f"w{n}": torch.randn(n, 3).T for n in range(1, 9)}, "count": torch.tensor(7)}
     with DataSaver(path) as saver:
         saver.save(step)
+        monkeypatch.setattr(simulated.Gpu, "launch", None)
+        saver.save({name: -tensor for name, tensor in step.items()})
     assert launches == [8, 1]
     for name, tensor in step.items():
-        assert_same(open_run(path)[name].tensor(0), tensor)
+        assert_same(open_run(path)[name].tensor(1), -tensor)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_group_notices_any_change_of_a_tensor(monkeypatch, path, seed):
+    World(monkeypatch, seed)
+    choose, saved = random.Random(seed), []
+    changes = [torch.t, torch.Tensor.double, torch.Tensor._neg_view, torch.nn.Parameter]
+    changes += [lambda x: x[:0], lambda x: x[:, :5], lambda x: x.T.contiguous().T]
+    with DataSaver(path, host_memory="4MiB", device_memory="64KiB") as saver:
+        for _ in range(25):
+            saved.append({f"w{n}": torch.randn(n, 30) for n in range(1, 20)})
+            if choose.random() < 0.4:
+                name = choose.choice(list(saved[-1]))
+                saved[-1][name] = choose.choice(changes)(saved[-1][name])
+            saver.save(saved[-1])
+    run = open_run(path)
+    for order, name in enumerate(saved[0]):
+        assert run[name].index["order"].tolist() == [order] * 25
+        for number, step in enumerate(saved):
+            assert_same(run[name].tensor(number), step[name], name)
 
 
 def test_a_half_full_buffer_is_committed_while_training_stalls(monkeypatch, path):
