@@ -119,7 +119,8 @@ class Cuda:
         return self
 
     def allocate_on(self, size: int, stream: Any) -> Tensor:
-        with torch.cuda.stream(stream):
+        # Leaving the CUDA stream would else open a context on the thread's own GPU.
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):
             return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def copy_to_device(self, target: Tensor, source: Tensor, stream: Any) -> None:
@@ -163,7 +164,7 @@ def on_gpu_of_rank(bound: torch.device | None, local_rank: int) -> AbstractConte
 def is_alive(cuda: Cuda) -> bool:
     """Say, without waiting, whether a GPU takes calls. After a fatal error, every call raises."""
     try:
-        _event_on(cuda, cuda.side_stream("download")).query()
+        _event_on(cuda, cuda.side_stream("download"))
     except RuntimeError:
         return False
     return True

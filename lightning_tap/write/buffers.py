@@ -119,14 +119,18 @@ class MemoryBudget:
         self.chunks = BufferPool(9 * sixteenth, threads, threads.wait)
         self.pinned = BufferPool(4 * sixteenth, threads, threads.wait)
         self.window = BufferPool(window, threads, threads.wait_for_device)
-        self.device = BufferPool(device_memory, threads, threads.wait_for_device)
-        self.pools = (self.chunks, self.pinned, self.window, self.device)
+        # A power of two, since torch rounds pinned memory up to one.
+        self.staging_size = power_of_two(min(_LARGEST_STAGING, device_memory // 8, sixteenth))
+        # The room of one staging buffer is for small ones, so that neither size evicts the other.
+        self.small_device = BufferPool(self.staging_size, threads, threads.wait_for_device)
+        self.device = BufferPool(
+            device_memory - self.staging_size, threads, threads.wait_for_device
+        )
+        self.pools = (self.chunks, self.pinned, self.window, self.device, self.small_device)
         for pool in self.pools:
             pool.on_growth = self._note_peaks
         self.peak_host_bytes = self.peak_device_bytes = 0
         self.index_bytes = sixteenth
-        # A power of two, since torch rounds pinned memory up to one.
-        self.staging_size = power_of_two(min(_LARGEST_STAGING, device_memory // 8, sixteenth))
         # A worker holds a chunk widened to twice its size, and as much again compressed.
         self._largest_chunk = power_of_two(
             max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, 2 * sixteenth // (4 * workers)))
@@ -141,7 +145,8 @@ class MemoryBudget:
         with self._lock:
             on_host = self.chunks.allocated + self.pinned.allocated + self.window.allocated
             self.peak_host_bytes = max(self.peak_host_bytes, on_host)
-            self.peak_device_bytes = max(self.peak_device_bytes, self.device.allocated)
+            on_device = self.device.allocated + self.small_device.allocated
+            self.peak_device_bytes = max(self.peak_device_bytes, on_device)
 
     def grow_pinned(self) -> None:
         """Turn memory that the chunks can spare into one more pinned buffer.

@@ -197,6 +197,6 @@ def copy_piece(target: Tensor, source: Tensor, scale: Tensor | None) -> None:
         target.copy_(source)
     elif target.device == source.device:
         # The scale has one axis, so the division is in float32 even for a float16 source.
-        torch.div(source, scale, out=target)
+        torch.div(source, scale, out=target if target.ndim else target[None])
     else:
         target.copy_(source / scale)

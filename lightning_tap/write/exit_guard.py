@@ -80,8 +80,8 @@ def sigterm_postponed(wanted: bool) -> Iterator[None]:
     finally:
         if signal.getsignal(signal.SIGTERM) is note:
             signal.signal(signal.SIGTERM, handler)
-    if arrived:
-        signal.raise_signal(signal.SIGTERM)
+        if arrived:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _in_main_thread() -> bool:

@@ -68,9 +68,12 @@ class DataSaver:
                 "save() has interrupted another save(), as a signal handler can: "
                 "have the handler set a flag, and save from the loop"
             )
-        step = self._checked_step(step)
+        with writer.exclusive():
+            self._save(data, self._checked_step(step))
+
+    def _save(self, data: Mapping[Any, Any], step: int) -> None:
         # All is checked before anything is recorded, so that bad input leaves no torn step.
-        records = self._prepare(data)
+        writer, records = self._writer, self._prepare(data)
         writer.expect_streams(len(self._streams))
         writer.begin_step("", step, Position())
         streams, items = list(records), list(records.values())

@@ -34,6 +34,7 @@ FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryEr
 DEVICE_FAILURE, STALLED = "device failure", "device stalled"
 
 _ALIGNMENT = 64
+_SMALL_PER_FULL = 32  # a step with few bytes takes a small staging buffer
 _MOST_LARGE_RECORDS = 512  # in a buffer; a smaller one is too small to be a chunk
 _SHORTEST_POLL, _LONGEST_POLL = 0.0002, 0.005  # seconds
 _STALL_SECONDS_ON_EXIT = 2.0  # a launcher kills the other ranks five seconds after one has died
@@ -59,6 +60,8 @@ class StagedBatch:
     """A staging buffer in use."""
 
     buffer: transfer.DeviceBuffer
+    size: int
+    pool: BufferPool
     used: int = 0
     contents: Contents = field(default_factory=list)
     written: list[Any] = field(default_factory=list)
@@ -91,8 +94,9 @@ class DeviceStager:
     ) -> None:
         self.largest_group = budget.staging_size // 4
         """In bytes. A group that doesn't fit leaves the rest of a buffer empty."""
-        self._cuda, self._pool, self._size = cuda, budget.device, budget.staging_size
+        self._cuda, self._budget, self._size = cuda, budget, budget.staging_size
         self._downloader, self._seal_all = downloader, seal_all
+        self._small_size, self._last_used = self._size // _SMALL_PER_FULL, 0
         self._batch: StagedBatch | None = None
         self._unsent: StagedBatch | None = None
 
@@ -108,8 +112,8 @@ class DeviceStager:
         dtype, size = destination.torch_dtype, spec.size
         if not size:
             return None
-        batch = self._batch or self._start_batch()
-        if (offset := batch.used) + size >= self._size:
+        batch = self._batch or self._start_batch(size)
+        if (offset := batch.used) + size >= batch.size:
             return self._copy_in_pieces(destination, tensor.detach(), scale)
         batch.used = offset + size + -size % _ALIGNMENT
         # Each step starts a buffer afresh, so the same views serve again and again.
@@ -124,9 +128,9 @@ class DeviceStager:
 
     def copy_group(self, layout: GroupLayout, tensors: list[Tensor]) -> None:
         """Queue the copies of tensors that need no cast, in one launch."""
-        if self._batch and self._batch.used + layout.size > self._size:
+        if self._batch and self._batch.used + layout.size > self._batch.size:
             self.seal()
-        batch = self._batch or self._start_batch()
+        batch = self._batch or self._start_batch(layout.size)
         buffer, start = batch.buffer, batch.used
         batch.used += layout.size
         if not (placed := buffer.groups.get(layout)) or placed[0] != start:
@@ -143,9 +147,9 @@ class DeviceStager:
     ) -> None:
         dtype, done, total = destination.torch_dtype, 0, source.numel()
         while done < total:
-            batch = self._batch or self._start_batch()
+            batch = self._batch or self._start_batch(self._size)
             offset = batch.used
-            if count := min(total - done, (self._size - offset) // dtype.itemsize):
+            if count := min(total - done, (batch.size - offset) // dtype.itemsize):
                 size = count * dtype.itemsize
                 batch.used = offset + size + -size % _ALIGNMENT
                 for target, piece in pieces(
@@ -154,14 +158,17 @@ class DeviceStager:
                     batch.buffer.write(copy_piece, target, piece, scale)
                 batch.contents.append((destination, offset, size))
                 done += count
-            if batch.used == self._size:
+            if batch.used == batch.size:
                 self.seal()
 
-    def _start_batch(self) -> StagedBatch:
+    def _start_batch(self, needed: int) -> StagedBatch:
         self.seal()
-        if not self._pool.has_room(self._size):
+        pool, size = self._budget.small_device, self._small_size
+        if max(needed, self._last_used, _ALIGNMENT) > size // 2 or not pool.has_room(size):
+            pool, size = self._budget.device, self._size
+        if not pool.has_room(size):
             self._seal_all()  # half-full buffers of other GPUs would never come back
-        self._batch = StagedBatch(self._pool.take(self._size, self._allocate, self._cuda))
+        self._batch = StagedBatch(pool.take(size, self._allocate, self._cuda), size, pool)
         return self._batch
 
     def _allocate(self, size: int) -> transfer.DeviceBuffer:
@@ -173,6 +180,7 @@ class DeviceStager:
     def seal(self) -> None:
         """Send off the buffer that is in use, if there is one."""
         if self._batch:
+            self._last_used = self._batch.used
             self._unsent, self._batch = self._batch, None
         if (batch := self._unsent) and not batch.written:
             try:
@@ -259,7 +267,7 @@ class Downloader:
             raise
         except Exception as error:
             raise device_error(error) from error
-        self._budget.device.give(self._budget.staging_size, batch.buffer, cuda)
+        batch.pool.give(batch.size, batch.buffer, cuda)
         first, pinned.used = pinned.used, pinned.used + size
         address, large = pinned.address + first, self._budget.staging_size // _MOST_LARGE_RECORDS
         for destination, offset, count in batch.contents:
@@ -359,8 +367,10 @@ class Staging:
     def close(self, failed: bool) -> None:
         """Give the memory back. The thread has ended."""
         budget = self._budget
-        if failed and not all(map(transfer.is_alive, self._stagers)):
-            transfer.never_free([pool.allocations for pool in (budget.device, budget.pinned)])
+        on_device = budget.device, budget.small_device, budget.pinned
+        if not all(map(transfer.is_alive, self._stagers)):
+            failed = True
+            transfer.never_free([pool.allocations for pool in on_device])
         for stager in self._stagers.values():
             stager.close()
         if self._downloader:

@@ -131,9 +131,9 @@ class ThreadGroup:
                 self.failure = error
             self.notify()
 
-    def error(self) -> WriteError:
+    def error(self, otherwise: BaseException | None = None) -> WriteError:
         """Put the failure in words."""
-        cause = self.failure
+        cause = self.failure or otherwise
         named = cause if isinstance(cause, TapError) else f"{type(cause).__name__}: {cause}"
         return WriteError(f"Can't write {self._path}: {named}")
 
@@ -182,6 +182,8 @@ class ThreadGroup:
 
     def wait_for_device(self, is_ready: Condition, tick: Job | None = None) -> None:
         """As `wait`, for what comes only once data has left a device. Raises if that has failed."""
+        if isinstance(sys.exception(), KeyboardInterrupt | SystemExit):  # it may hang for good
+            self.shorten_timeout()
         busy, waited = self.device_busy_seconds, self.storage_wait_seconds
         self.wait(lambda: self.device_failure or is_ready(), tick)
         # For the rest of the time, the download was itself waiting for host memory.

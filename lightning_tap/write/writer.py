@@ -3,10 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tap._compat.locks import is_held
@@ -42,6 +44,15 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
+class _NotANumber(NamedTuple):
+    """Stands for a download that could not be made."""
+
+    size: int
+
+    def result(self) -> NDArray[np.float32]:
+        return np.full(self.size, np.nan, np.float32)
+
+
 class Writer:
     """One rank's side of one attempt. It is a `RecordSink`, between `open` and `close`."""
 
@@ -62,6 +73,8 @@ class Writer:
         self.next_steps: dict[str, int] = {}
         self._settings, self._ranks, self._resume, self._windows = settings, ranks, resume, windows
         self._undo = UndoStack()
+        self._stopping = threading.RLock()
+        self._guard = ExitGuard(partial(self.close, failed=True), self._disown)
         self._threads = ThreadGroup(self.path, settings.stall_seconds)
         self._steps = StepLog(self._publish)
         self._step: tuple[str, int] | None = None
@@ -93,8 +106,7 @@ class Writer:
         budget = MemoryBudget(memory, window, settings.device_memory, config.threads, threads)
         self._budget, self._staging = budget, Staging(budget, threads, self._on_device_trouble)
         self._bulk = BulkAppender(self._steps, self._staging)
-        guard = ExitGuard(partial(self.close, failed=True), self._disown)
-        self._undo.push(guard.cancel)
+        self._undo.push(self._guard.cancel)
         self._undo.push(self._release_memory)
         self._workers = workers = Workers(config, threads)
         far_behind = min(32 << 20, budget.chunks.limit // 8)
@@ -125,7 +137,7 @@ class Writer:
         idle = IdleDetector() if ranks.world_size > 1 else None
         committer.start(self._steps, dumps.log if dumps else None, settings.commit_seconds, idle)
         threads.start_watchdog()
-        guard.install()
+        self._guard.install()
         self.is_open = self._has_opened = True
 
     @property
@@ -236,19 +248,27 @@ class Writer:
 
     def download(self, numbers: Tensor) -> Download:
         """Start to copy a small tensor to the host as float32, without waiting for its device."""
+        return self._download(numbers) or _NotANumber(numbers.numel())
+
+    def _download(self, numbers: Tensor) -> Download | None:
+        """Return None if the tensor can't be copied now, as while a CUDA graph is captured."""
         buffer = HostBuffer(4 * numbers.numel())
         room = BufferSlice(buffer.bytes, buffer.address, len(buffer.bytes), 0)
         result = BufferedTensor(DTYPES["float32"], [room])
-        spec = CopySpec.of(Signature.of(numbers, None), result.dtype)
-        self._in_a_step(
-            lambda: self._staging.copy_from(numbers.device)(result, numbers, None, spec)
-        )
-        return result
+        spec, staging = CopySpec.of(Signature.of(numbers, None), result.dtype), self._staging
+        with suppress(RuntimeError):
+            self._in_a_step(lambda: staging.copy_from(numbers.device)(result, numbers, None, spec))
+            return result
+        return None
 
     def watch(self, number: Tensor, is_loss: bool) -> None:
         """Show the flight recorder a loss, or a number that is finite if the gradients are."""
-        if flight := self._flight:
-            self._in_a_step(lambda: flight.watch(self.download(number), is_loss))
+
+        def watch() -> None:
+            if self._flight and (download := self._download(number)):
+                self._flight.watch(download, is_loss)
+
+        self._in_a_step(watch)
 
     def trigger(self, reason: str) -> bool:
         """Have the flight recorder dump the steps around the latest; False if it has none."""
@@ -275,9 +295,13 @@ class Writer:
         if self._flight:
             self._flight.loss_is_scaled = True
 
+    def exclusive(self) -> AbstractContextManager[object]:
+        """Keep other threads and signal handlers from recording within the block."""
+        return self._steps.lock
+
     def is_interrupted(self) -> bool:
         """Say whether this is a signal handler, such as SLURM's, in the middle of a record."""
-        return is_held(self._steps.lock) or is_held(self._threads.lock)
+        return any(map(is_held, (self._steps.lock, self._threads.lock, self._stopping)))
 
     def flush(self) -> None:
         """Return once all finished steps are committed."""
@@ -301,7 +325,10 @@ class Writer:
             is_interrupted = self.is_interrupted()
             if is_interrupted:
                 self.flush()  # the exit guard closes it, at the latest
-            elif self.is_open:
+                return
+            with self._stopping:  # another thread may be saving what it can
+                self._undo.push(self._guard.cancel)  # only the main thread can restore SIGTERM
+            if self.is_open:
                 self._close(failed)
         except BaseException:  # a first Ctrl-C or SIGTERM must not cost the backlog; a second does
             if self.is_open and not (failed or is_interrupted):
@@ -362,15 +389,20 @@ class Writer:
         threads = self._threads
         with threads.lock:
             is_first, self.has_failed = not self.has_failed, True
-        if is_first:
-            try:
-                if isinstance(error, DeviceError) and self.is_open:
+        if is_first and threads.is_exiting:  # the exception that ends the process matters more
+            may_raise = False
+        if is_first:  # another thread may meet the same error, and must not cut this one short
+            with self._stopping:
+                try:
+                    if isinstance(error, DeviceError) and self.is_open:
+                        self._save_finished_steps()
+                except BaseException:  # as in `close`, it takes a second Ctrl-C to give them up
                     self._save_finished_steps()
-            finally:
-                threads.fail(error)
-                self._shut_down()
-        threads.fail(error)
-        message = f"{threads.error()}. Recording has stopped; what was committed can be read"
+                    raise
+                finally:
+                    threads.fail(TapError(str(error)))  # its traceback would keep tensors alive
+                    self._shut_down()
+        message = f"{threads.error(error)}. Recording has stopped; what was committed can be read"
         if may_raise and self._settings.on_error == "raise":
             hint = "To train on regardless, write on_error='warn'"
             raise TapError(f"{message}. {hint}") from error.__cause__
@@ -378,10 +410,10 @@ class Writer:
             warn(message)
 
     def _save_finished_steps(self) -> None:
-        with self._steps.lock:
-            self._steps.close()
-        self._threads.shorten_timeout()
-        with suppress(WriteError):
+        with suppress(WriteError), sigterm_postponed(True):
+            self._threads.shorten_timeout()
+            with self._steps.lock:
+                self._steps.close()
             self._threads.wait(self._staging.arrival())
             self._on_device_trouble(DEVICE_FAILURE)
             self._drain("failed")
@@ -425,7 +457,8 @@ class Writer:
 
     def _disown(self) -> None:
         # A forked child has none of the threads, and a lock may have been held at the fork.
-        self._steps.lock, self._undo = threading.RLock(), UndoStack()
+        self._steps.lock, self._stopping = threading.RLock(), threading.RLock()
+        self._undo = UndoStack()
         self._steps.close()
         self.is_open, self._is_inherited = False, True
 

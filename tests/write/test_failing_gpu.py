@@ -1,18 +1,23 @@
 """A simulated GPU that dies, hangs or runs out of memory: what has reached the host is kept."""
 
+import gc
+import os
+import signal
 import threading
+import time
 import warnings
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_tap import DataSaver, Recorder, TapError, TapWarning, open_run
+from lightning_tap import DataSaver, Recorder, TapError, TapWarning, open_run, transfer
 from lightning_tap.write import staging, threads
 from tests.support.checks import assert_same
 from tests.support.gpu import World, pretend_on
 from tests.support.steps import assert_whole, step_of
-from tests.support.storage import eventually, slow_down
+from tests.support.storage import before_each_write, eventually, slow_down
 
 RULES = [{"layers": "0"}, {"layers": "1", "window": {"before": 3}}]
 
@@ -78,6 +83,65 @@ def test_when_the_tap_meets_a_fatal_error_it_raises_and_keeps_them(monkeypatch, 
     assert_no_thread_stays()
     assert (steps_of(path, 0), steps_of(path, 1)) == (list(range(20)), [16, 17, 18, 19])
     assert [(t["step"], t["reason"]) for t in open_run(path).triggers] == [(19, "device failure")]
+
+
+@pytest.mark.parametrize("meanwhile", ["another thread fails", "SIGTERM", "SIGINT"])
+def test_nothing_cuts_the_saving_of_the_finished_steps_short(monkeypatch, path, meanwhile):
+    world, once = World(monkeypatch, 0), iter([True])
+    model, recorder = start(path)
+
+    def fail_too():
+        with pytest.raises(TapError, match="device-side assert"):
+            recorder._recording.writer.fail(torch.AcceleratorError("device-side assert"))
+
+    def disturb(key):
+        if next(once, False):
+            if meanwhile.startswith("SIG"):
+                os.kill(os.getpid(), getattr(signal, meanwhile))
+            else:
+                fail_too()
+            time.sleep(0.2)
+
+    before_each_write(monkeypatch, disturb)
+    world.is_dead = True
+    with pytest.raises((TapError, SystemExit, KeyboardInterrupt)), recorder, recorder.step():
+        model(value(20))
+    assert_no_thread_stays()
+    assert (steps_of(path, 0), steps_of(path, 1)) == (list(range(20)), [16, 17, 18, 19])
+
+
+def test_the_buffers_of_a_dead_gpu_are_never_freed(monkeypatch, path):
+    world, kept = World(monkeypatch, 0), []
+    monkeypatch.setattr(transfer, "never_free", kept.append)
+    monkeypatch.setattr(type(world.gpu()), "release_pinned", None)
+    _, recorder = start(path)
+    world.is_dead = True
+    recorder.close()
+    assert len(kept) == 1 and steps_of(path, 0) == list(range(20))
+
+
+def test_a_failure_keeps_no_tensor_of_its_step_alive(monkeypatch, path):
+    World(monkeypatch, 0).free_bytes = 0
+    with pytest.warns(TapWarning, match="out of memory"), DataSaver(path, on_error="warn") as saver:
+        reference = weakref.ref(x := torch.ones(3))
+        saver.save({"x": x})
+        del x
+        gc.collect()
+        assert reference() is None
+
+
+def test_sigterm_ends_a_wait_for_a_staging_buffer_of_a_gpu_that_hangs(monkeypatch, path):
+    monkeypatch.setattr(threads, "_SHORT_TIMEOUT_SECONDS", 0.5)
+    world, model = World(monkeypatch, 0), nn.Identity()
+    recorder = Recorder(model, path, layers="self", reduce="stats", device_memory="64KiB")
+    world.gpu().hang()
+    threading.Timer(1, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    with pytest.warns(TapWarning, match="has not answered"), pytest.raises(SystemExit), recorder:
+        for _ in range(300):
+            with recorder.step():
+                model(value(0))
+                recorder.save("x", torch.ones(2000))
+    assert_no_thread_stays()
 
 
 def test_while_a_collective_hangs_the_steps_before_it_are_committed(monkeypatch, path):

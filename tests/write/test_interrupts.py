@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -134,6 +135,22 @@ def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, de
         if not interrupted:
             break
     assert line > 100
+
+
+def test_threads_that_save_at_once_get_whole_steps(path):
+    with DataSaver(path) as saver, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: saver.save({"x": torch.full((50_000,), n), "n": n}), range(60)))
+    run = open_run(path)
+    assert sorted(run["n"].read(step) for step in range(60)) == list(range(60))
+    assert run["x"][::50_000].tolist() == [run["n"].read(step) for step in range(60)]
+
+
+def test_a_failure_on_another_thread_leaves_sigterm_as_it_was(monkeypatch, path):
+    with DataSaver(path) as saver, ThreadPoolExecutor(1) as pool:
+        saver.save(step_of(0))
+        before_each_write(monkeypatch, lambda key: 1 / 0)
+        assert "ZeroDivisionError" in str(pool.submit(saver.flush).exception())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_a_first_ctrl_c_while_closing_does_not_cost_the_backlog(monkeypatch, path):

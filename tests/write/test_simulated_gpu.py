@@ -2,6 +2,7 @@
 
 import random
 import threading
+import warnings
 
 import pytest
 import torch
@@ -69,7 +70,7 @@ def send_and_go_on_filling(stager, seal=DeviceStager.seal):
     batch = stager._batch
     seal(stager)
     if batch:
-        stager._pool.give(stager._size, batch.buffer, stager._cuda)
+        batch.pool.give(batch.size, batch.buffer, stager._cuda)
 
 
 BUGS = {
@@ -180,6 +181,45 @@ def test_a_group_notices_any_change_of_a_tensor(monkeypatch, path, seed):
         assert run[name].index["order"].tolist() == [order] * 25
         for number, step in enumerate(saved):
             assert_same(run[name].tensor(number), step[name], name)
+
+
+def test_small_steps_behind_a_busy_gpu_take_little_memory_and_never_wait(monkeypatch, path):
+    end_the_hang = World(monkeypatch, 0).gpu().hang()
+    with DataSaver(path) as saver:
+        for step in range(20):
+            saver.save({"x": torch.tensor(step)})
+        end_the_hang()
+    assert (saver.stats.peak_device_bytes, saver.stats.wait_seconds) == (20 << 20, 0)
+    assert open_run(path)["x"][:].tolist() == list(range(20))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_scaled_gradient_of_a_scalar(monkeypatch, path):
+    World(monkeypatch, 0)
+    model, scaler = torch.nn.Tanh(), torch.amp.GradScaler("cpu")
+    with Recorder(model, path, layers="self", record="output_grad") as recorder:
+        for factor in range(3):
+            with recorder.step():
+                scaler.scale(factor * model(torch.ones((), requires_grad=True))).backward()
+    assert open_run(path)["train/output_grad/self"][:].tolist() == [0, 1, 2]
+
+
+def test_an_update_inside_a_cuda_graph_gives_a_warning_and_no_trigger(monkeypatch, path):
+    World(monkeypatch, 0)
+    model = torch.nn.Linear(2, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    rules = [{"layers": "self", "record": "param_grad"}, {"record": "loss", "window": {}}]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with Recorder(model, path, rules=rules, optimizers=optimizer) as recorder:
+            for step in range(4):
+                with recorder.step(), monkeypatch.context() as patch:
+                    model(torch.ones(2)).backward()
+                    patch.setattr(simulated.Gpu, "is_capturing", lambda _, step=step: step == 2)
+                    optimizer.step()
+    assert "CUDA graph is being captured" in str(caught[0].message)
+    assert open_run(path)["train/param_grad/weight"].steps == [0, 1, 3]
+    assert not open_run(path).triggers
 
 
 def test_a_half_full_buffer_is_committed_while_training_stalls(monkeypatch, path):
