@@ -108,12 +108,25 @@ class Run:
         """Return an optimizer's state from before a step's update, for `load_state_dict`."""
         return structures.optimizer_state(self._reader, step, optimizer)
 
-    def batch(self, step: int, rank: int | None = None, stage: str = "train") -> Any:
+    def batch(
+        self, step: int, rank: int | None = None, stage: str = "train", *, numpy: bool = False
+    ) -> Any:
         """Return a step's batch in its original structure, with None for what was left out.
 
-        Without `rank`, it is the batch of the lowest rank that recorded one.
+        Args:
+            step: A step at which the batch is recorded.
+            rank: Whose batch. By default that of the lowest rank that recorded one.
+            stage: The step's stage.
+            numpy: Give what was a NumPy array as an array, with its mask if it had one. By
+                default, arrays of numbers come as tensors, and arrays of text as lists.
+
+        Raises:
+            NotRecordedError: The step has no batch.
+
+        Example:
+            >>> images, labels = run.batch(12)
         """
-        return structures.batch(self._reader, step, rank, stage)
+        return structures.batch(self._reader, step, rank, stage, numpy)
 
     def restore(
         self,

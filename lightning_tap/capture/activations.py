@@ -97,6 +97,10 @@ class Activations:
             self._watch(route, tensors[index], call, is_recompute, site is not None)
         return call
 
+    def warn(self, side: str, layer: str, message: str) -> None:
+        """Warn once about what a layer takes or gives."""
+        self._coverage.warn_once(self._router.name(side, layer), message)
+
     def on_save(self, path: str, side: str, value: Any, site: Site | None = None) -> None:
         """Take one leaf of a value of the user's. A backward hook may save, too."""
         values, gradients = self._picks.get((path, side, ())) or self._pick_saved(path, side)

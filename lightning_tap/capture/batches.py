@@ -1,5 +1,6 @@
 """Recording a step's batch, and the random state that the step starts from."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -8,36 +9,39 @@ from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.layers import Layers
 from lightning_tap.capture.plan import ActiveRules
 from lightning_tap.capture.router import StreamRouter
-from lightning_tap.format.tagged import Reference
-from lightning_tap.tensors import nesting
+from lightning_tap.tensors import nesting, values
 
 
 def record_batch(router: StreamRouter, coverage: Coverage, active: ActiveRules, batch: Any) -> None:
     """Record the leaves that the rules pick, and the structure that rebuilds the batch."""
     if "batch" not in active.by_kind:
         return
-    leaves = [] if batch is None else list(nesting.leaves(batch))
+    nest = nesting.Nest(batch)
+    leaves = [] if batch is None else nest.leaves
     paths = [path for path, _ in leaves]
+    counts = Counter(paths)
     recorded: dict[str, bool] = {}
     for rules in active.structures("batch"):
         picked = {i: rule for rule in reversed(rules) for i, _ in rule.picks("batch", paths)}
-        references: dict[str, Reference | None] = dict.fromkeys(paths)
+        references: list[object] = [None] * len(paths)
         for index, rule in sorted(picked.items()):
             path, value = leaves[index]
             name = (path or "0") + rule.suffix
-            if paths.count(path) > 1:
+            if counts[path] > 1:
                 reason = "two of the batch's keys give this name"
                 coverage.warn_skipped(router.name("batch", path), reason)
+            elif isinstance(value, nesting.Omitted):
+                coverage.warn_skipped(router.name("batch", path), value.reason)
             elif value is not None:
                 if name not in recorded:
                     recorded[name] = router.route("batch", name, rule).record(value)
                 if recorded[name]:
-                    references[path] = router.reference("batch", name)
+                    references[index] = values.refer_to(value, router.reference("batch", name))
         for path in (path for rule in rules for path in rule.paths("batch")):
             reason = f"the batch holds {[p or '0' for p in paths]}"
             coverage.note_skip_reason(router.name("batch", path), reason)
         if picked:
-            router.record_structure("batch", rules, nesting.replace_leaves(batch, references))
+            router.record_structure("batch", rules, nest.rebuild(references))
 
 
 def record_generators(router: StreamRouter, active: ActiveRules, layers: Layers) -> None:

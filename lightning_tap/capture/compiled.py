@@ -147,7 +147,7 @@ def trace_save(handle: Tensor | None, name: str, value: Any, grad: bool) -> None
     """Put the ops that save a user's tensors in the graph."""
     if handle is None or is_exporting():
         return
-    for path, tensor in nesting.tensors(value, name):
+    for path, tensor in nesting.tensors(value, name, everything=True):
         if grad:
             trace_call(handle, SAVED_WITH_GRADIENT, (path,), [tensor], True, False)
         else:

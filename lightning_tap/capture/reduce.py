@@ -14,6 +14,7 @@ from lightning_tap.capture.stats import start_stats
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.tensors.shards import is_sharded
 from lightning_tap.tensors.values import UnstorableError
+from lightning_tap.tensors.wrappers import plain
 
 _SUMMARIES = {"stats": start_stats, "moments": start_moments}
 _KEEP_DTYPE = {"min": torch.amin, "max": torch.amax}
@@ -64,14 +65,14 @@ def _local_tensor(value: Any, how: Reduction) -> Tensor:
                 f"a {type(value).__name__} can't be reduced: give it a rule of its own"
             )
         return torch.tensor(value, device="cpu")
-    tensor: Any = value.dequantize() if value.is_quantized else value.detach()
+    tensor: Any = plain(value).detach()
     if not hasattr(tensor, "placements"):
         return tensor
     if any(placement.is_partial() for placement in tensor.placements):
         raise UnstorableError("it is a DTensor that the ranks have yet to add up")
     if is_sharded(tensor) and not how.is_summary:
         raise UnstorableError(f"it is sharded, and {how.text} needs all of it: write reduce: stats")
-    return tensor.to_local()
+    return plain(tensor.to_local())
 
 
 def _along_axes(how: Reduction, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

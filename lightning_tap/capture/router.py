@@ -20,7 +20,7 @@ from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName
 from lightning_tap.format.stats import SUMMARY_FIELDS
 from lightning_tap.format.tagged import Reference
 from lightning_tap.sink import RecordSink, StreamSink, StreamSpec
-from lightning_tap.tensors import values
+from lightning_tap.tensors import values, wrappers
 from lightning_tap.tensors.shards import is_sharded
 
 _NO_SETTINGS = Rule(record=("custom",))
@@ -116,7 +116,8 @@ class Route:
         if axis:
             value = _batch_first(value, axis)
         if not stream.append(value, call, repeat, scale):
-            prepared = values.prepare(value, str(self.name), self._warn_of_placeholder)
+            is_state = self.name.kind in ("state_dict", "optimizer")
+            prepared = values.prepare(value, str(self.name), self._warn_of_placeholder, is_state)
             values.record(self._sink, stream, prepared, call, repeat, scale)
         return True
 
@@ -221,4 +222,4 @@ def _batch_first(value: Any, axis: int) -> Any:
         return value
     if not -value.ndim <= axis < value.ndim:
         raise values.UnstorableError(f"batch_axis={axis} is beyond its {value.ndim} axes")
-    return value.detach().movedim(axis, 0)
+    return wrappers.plain(value).detach().movedim(axis, 0)

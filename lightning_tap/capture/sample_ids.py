@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.names import STRUCTURE
+from lightning_tap.format.scalars import SampleId
 from lightning_tap.tensors import nesting
 
 _INT64 = np.iinfo(np.int64)
@@ -43,8 +44,8 @@ class SampleIdRecorder:
         return len(ids)
 
 
-def _ids_of(batch: Any, path: str) -> Tensor | list[int | str]:
-    """Return the ids as a vector or, if any is text or too large for int64, as a list."""
+def _ids_of(batch: Any, path: str) -> Tensor | list[SampleId]:
+    """Return the ids as a vector or, if any is no integer or too large for int64, as a list."""
     if batch is None:
         raise ValueError("the step has no batch: write recorder.step(batch)")
     leaves = {own or "0": leaf for own, leaf in nesting.leaves(batch)}
@@ -61,8 +62,8 @@ def _ids_of(batch: Any, path: str) -> Tensor | list[int | str]:
         return ids
     if not isinstance(ids, list | tuple | np.ndarray):
         raise ValueError(f"it is a {type(ids).__name__}: give a tensor or a list of ids")
-    values = [each.item() if isinstance(each, np.generic) else each for each in ids]
-    if wrong := [each for each in values if not isinstance(each, int | str)]:
+    values = [each.item() if isinstance(each, np.number | np.bool_) else each for each in ids]
+    if wrong := [each for each in values if not isinstance(each, SampleId)]:
         raise ValueError(f"it holds a {type(wrong[0]).__name__}: give ids as integers or text")
     if all(isinstance(each, int) and _INT64.min <= each <= _INT64.max for each in values):
         return torch.tensor(values, dtype=torch.int64, device="cpu")

@@ -7,6 +7,7 @@ worked out once, as a `_Layout`, and used for as long as the state's signature s
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,23 +16,25 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_tap._compat import grad_scaler
-from lightning_tap._compat.modules import remove_hook, shards_in_place
+from lightning_tap._compat.containers import state_metadata
+from lightning_tap._compat.modules import remove_hook
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.hooks import Hook
 from lightning_tap.capture.layers import Layers
 from lightning_tap.capture.plan import ResolvedRule
 from lightning_tap.capture.router import Route, StreamRouter, is_device_failure
 from lightning_tap.capture.scaling import to_device_of
+from lightning_tap.capture.state_source import StateSource, metadata_of_selection
 from lightning_tap.capture.updates import Optimization, Unclipped, parameters_of
 from lightning_tap.cleanup import UndoStack
 from lightning_tap.errors import warn
-from lightning_tap.format.tagged import Reference
+from lightning_tap.format.names import STATE_METADATA
 from lightning_tap.tensors import shards, values
 
 Rules = Sequence[ResolvedRule]
 _Entries = dict[int, tuple[str, ResolvedRule]]
 """By index among a state's values: the stream's name and the rule of each selected one."""
-_Nest = Callable[[Mapping[int, Reference]], object]
+_Nest = Callable[[Mapping[int, object]], object]
 """Builds a state's structure from the references to the values that have a record."""
 
 
@@ -39,7 +42,7 @@ _Nest = Callable[[Mapping[int, Reference]], object]
 class _Layout:
     signature: object
     nest: _Nest
-    references: dict[int, Reference] = field(default_factory=dict)
+    references: dict[int, object] = field(default_factory=dict)
     indices: list[int] = field(default_factory=list)
     """Of the values that this rank records now, in the order of `routes`."""
     routes: list[Route] = field(default_factory=list)
@@ -47,6 +50,8 @@ class _Layout:
     lazy: dict[int, tuple[str, ResolvedRule]] = field(default_factory=dict)
     structure: object = None
     """As it is stored when every value has its record."""
+    metadata: tuple[object, object] | None = None
+    """A state_dict's `_metadata`, as it was given and as it is stored."""
 
 
 class States:
@@ -54,6 +59,7 @@ class States:
 
     def __init__(self, layers: Layers, router: StreamRouter, coverage: Coverage) -> None:
         self._layers, self._router, self._coverage = layers, router, coverage
+        self._source = StateSource(layers.root)
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._selections: dict[tuple[object, ...], tuple[object, Any]] = {}
         self._recorded: dict[str, dict[str, bool]] = defaultdict(dict)
@@ -84,18 +90,40 @@ class States:
 
     def record_state_dict(self, rules: Rules) -> None:
         """Record parameters and buffers. A lazy layer's follow once it has made them."""
-        with shards_in_place(self._layers.root):
-            state_dict = self._layers.root.state_dict(keep_vars=True)
+        try:
+            state_dict = self._source.take()
+        except Exception as error:
+            self._warn_of_failure("state_dict", self._layers.root, error)
+            return
         keys, items = list(state_dict), list(state_dict.values())
         first_index: dict[int, int] = {}
         ties = list(map(first_index.setdefault, map(id, items), itertools.count()))
         describe = partial(self._describe_state_dict, rules, keys, items)
         layout = self._layout("state_dict", rules, (keys, ties), items, describe)
         missing = self._record("state_dict", layout, items)
+        self._record_metadata(rules, layout, state_metadata(state_dict))
         if layout.lazy:
             self._wait_for_lazy_layers(rules, layout, missing)
         else:  # at once: under ddp_spawn, a step that raises is never ended
             self._record_structure("state_dict", rules, layout, missing)
+
+    def _warn_of_failure(self, kind: str, owner: object, error: Exception) -> None:
+        if is_device_failure(error):
+            raise error
+        reason = f"{type(owner).__name__}.state_dict() raised: {error}"
+        self._coverage.warn_skipped(self._router.name(kind, "*"), reason)
+
+    def _record_metadata(self, rules: Rules, layout: _Layout, metadata: Any) -> None:
+        """Record the modules' versions, by which `load_state_dict` knows how to read their keys."""
+        if not metadata or not any(rule.writes_replicas for rule in rules):
+            return
+        if not (layout.metadata and _is_equal(layout.metadata[0], metadata)):
+            stored: object = metadata_of_selection(metadata, self._layers, rules)
+            with suppress(values.UnstorableError):  # then its route gives the warning
+                if not (prepared := values.prepare(stored, STATE_METADATA)).companions:
+                    stored = prepared
+            layout.metadata = metadata, stored
+        self._router.record_structure(STATE_METADATA, rules, layout.metadata[1])
 
     def _describe_state_dict(
         self, rules: Rules, keys: list[str], items: list[Any]
@@ -173,16 +201,19 @@ class States:
         forms = []
         for optimizer in given.optimizers:
             try:
-                state_dict = optimizer.state_dict()
+                forms.append(_flatten_optimizer(optimizer.state_dict(), items))
             except Exception as error:  # a sharded optimizer wants a collective first
-                if is_device_failure(error):
-                    raise
-                reason = f"{type(optimizer).__name__}.state_dict() raised: {error}"
-                return self._coverage.warn_skipped(self._router.name("optimizer", "*"), reason)
-            forms.append(_flatten_optimizer(state_dict, items))
+                return self._warn_of_failure("optimizer", optimizer, error)
         extras = {}
         if whole and given.schedulers:
-            extras["schedulers"] = [scheduler.state_dict() for scheduler in given.schedulers]
+            states = []
+            for scheduler in given.schedulers:
+                try:
+                    states.append(scheduler.state_dict())
+                except Exception as error:
+                    self._warn_of_failure("optimizer", scheduler, error)
+            if len(states) == len(given.schedulers):
+                extras["schedulers"] = states
         if whole and given.scaler and given.scaler.is_enabled():
             extras["scaler"] = grad_scaler.state_dict(given.scaler)  # type: ignore[assignment]
         items += extras.values()
@@ -239,7 +270,7 @@ class States:
             trees.append(({"state": state, **(rest if whole else {})}, is_whole, set(entries)))
         extra_tree = {key: add(f"@{key}", whole) for key in extras}
 
-        def nest(found: Mapping[int, Reference]) -> object:
+        def nest(found: Mapping[int, object]) -> object:
             optimizers = [
                 {"state_dict": _fill(tree, found), "complete": is_whole and needed <= found.keys()}
                 for tree, is_whole, needed in trees
@@ -273,7 +304,10 @@ class States:
         layout = _Layout(signature, nest)
         for index, (name, rule) in entries.items():
             value = items[index]
-            layout.references[index] = self._router.reference(kind, name)
+            reference = self._router.reference(kind, name)
+            layout.references[index] = (
+                values.refer_to(value, reference) if values.is_numeric(value) else reference
+            )
             if nn.parameter.is_lazy(value):
                 layout.lazy[index] = name, rule
             # A reduction passes over what is no tensor, such as the parameter groups.
@@ -360,11 +394,18 @@ def _flatten_optimizer(state_dict: Mapping[str, Any], items: list[Any]) -> _Opti
     return state_keys, other_keys
 
 
-def _fill(tree: Any, found: Mapping[int, Reference]) -> Any:
+def _fill(tree: Any, found: Mapping[int, object]) -> Any:
     """Put references, or else None, in place of the indices in nested dictionaries."""
     if isinstance(tree, int):
         return found.get(tree)
     return {key: _fill(branch, found) for key, branch in tree.items()}
+
+
+def _is_equal(one: object, other: object) -> bool:
+    try:
+        return one == other
+    except (RuntimeError, ValueError):  # they hold tensors or arrays
+        return False
 
 
 def _take(items: list[Any], indices: Iterable[int]) -> list[Any]:

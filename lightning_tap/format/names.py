@@ -12,6 +12,9 @@ OWN = "_tap"
 STRUCTURE = "structure"
 """The kind of the streams that say how other records nest. They are kept under `OWN`."""
 
+STATE_METADATA = "state_dict@metadata"
+"""The structure that holds the `_metadata` of a state_dict."""
+
 IN_WINDOW = "@window"
 """Ends the name of a structure that a flight recorder dumped, which goes before the other."""
 

@@ -11,9 +11,8 @@ import numpy as np
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError
 from lightning_tap.format import tagged
 from lightning_tap.format.names import STRUCTURE
+from lightning_tap.format.scalars import SampleId
 from lightning_tap.read.records import Records
-
-SampleId = int | str
 
 NO_IDS = "add the run setting sample_id, with the path in the batch that holds the ids"
 
@@ -71,7 +70,8 @@ def rows_of_sample(
     records: Records, records_of: Callable[[str], Records], wanted: object
 ) -> dict[int, Any]:
     """Return one sample's row of each step of a stream. See `Stream.sample`."""
-    wanted = wanted.item() if hasattr(wanted, "item") and not np.ndim(wanted) else wanted  # type: ignore[arg-type]
+    if not isinstance(wanted, SampleId) and hasattr(wanted, "item") and not np.ndim(wanted):  # type: ignore[arg-type]
+        wanted = wanted.item()
     if not isinstance(wanted, SampleId):
         raise ConfigError(f"{wanted!r:.40} is no sample id: give one integer or one text")
     if not (ids := SampleIds.of(records_of, records.parts[0].stream.stage)):

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_tap.errors import NotRecordedError, TapError, require_torch
-from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.read import html, lazy
+from lightning_tap.read.decoding import decode
 from lightning_tap.read.records import Records
 from lightning_tap.read.rows import Rows, rows_of
 from lightning_tap.read.sample_ids import rows_of_sample
@@ -185,18 +185,20 @@ class Stream:
                 )
         return found
 
-    def _value(self, found: Records, rank: int | None, as_torch: bool) -> Any:
+    def _value(
+        self, found: Records, rank: int | None, as_torch: bool, keep_arrays: bool = False
+    ) -> Any:
         info = found.part(0).info
         if info.torch_dtype:
             array = found.joined() if rank is None else found.array(0)
             return DTYPES[info.torch_dtype].to_tensor(array) if as_torch else array
         if len(found) == 1 or info.layout == "replica":
-            return self._json(found, 0, as_torch)
-        each = [self._json(found, index, as_torch) for index in range(len(found))]
+            return self._json(found, 0, as_torch, keep_arrays)
+        each = [self._json(found, index, as_torch, keep_arrays) for index in range(len(found))]
         is_batch = all(isinstance(value, list | tuple) for value in each)
         return [item for value in each for item in value] if is_batch else each
 
-    def _json(self, found: Records, index: int, as_torch: bool) -> Any:
+    def _json(self, found: Records, index: int, as_torch: bool, keep_arrays: bool) -> Any:
         row = found.table[index]
         own_rank = int(row["rank"]) if found.part(index).info.layout == "batch" else None
         values: dict[str, Any] = {}  # tied tensors come as one
@@ -208,11 +210,16 @@ class Stream:
                 other = sibling(self, name)
                 rank = own_rank if other._records.parts[0].info.layout == "batch" else None
                 records = other._find(int(row["step"]), rank, int(row["call"]), int(row["repeat"]))
-                values[name] = other._value(records, rank, as_torch)
+                values[name] = other._value(records, rank, as_torch, keep_arrays)
             return values[name]
 
-        sparse = _sparse_tensor if as_torch else _dense_array
-        return tagged.loads(found.array(index).tobytes(), record, sparse)
+        return decode(found.array(index).tobytes(), record, as_torch, keep_arrays)
+
+
+def value_with_arrays(stream: Stream, step: int, rank: int | None = None) -> Any:
+    """As `Stream.tensor`, but the NumPy arrays inside a value come back as arrays."""
+    require_torch("Reading tensors")
+    return stream._value(stream._find(step, rank, None, None), rank, True, keep_arrays=True)
 
 
 def records_of(stream: Stream) -> Records:
@@ -238,15 +245,3 @@ def no_such_step(
 
 def _span(steps: list[int]) -> str:
     return f"steps {steps[0]} to {steps[-1]}" if steps else "no steps"
-
-
-def _dense_array(shape: tuple[int, ...], indices: NDArray[Any], values: NDArray[Any]) -> Any:
-    dense = np.zeros(shape, values.dtype)
-    np.add.at(dense, tuple(indices.T), values)
-    return dense
-
-
-def _sparse_tensor(shape: tuple[int, ...], indices: Any, values: Any) -> Any:
-    import torch
-
-    return torch.sparse_coo_tensor(indices.T, values, shape, check_invariants=True)

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from lightning_tap.errors import NotRecordedError
+from lightning_tap._compat.containers import with_metadata
+from lightning_tap.errors import NotRecordedError, warn
 from lightning_tap.format import tagged
+from lightning_tap.format.names import STATE_METADATA
+from lightning_tap.read.decoding import as_numpy
 from lightning_tap.read.reader import RunReader
-from lightning_tap.read.stream import Stream, no_such_step, records_of
+from lightning_tap.read.stream import Stream, no_such_step, records_of, value_with_arrays
 
 _GONE = "was removed from the run, or not copied to it"
 
@@ -24,7 +27,7 @@ def structure_at(reader: RunReader, kind: str, stage: str, step: int) -> Stream:
 def state_dict(reader: RunReader, step: int, stage: str = "train") -> dict[str, Any]:
     """Rebuild the model's `state_dict`."""
     structure = structure_at(reader, "state_dict", stage, step)
-    state = dict(structure.tensor(step))
+    state = dict(value_with_arrays(structure, step))
     if reader.view.removed and state:
         records = records_of(structure).at(step)
         for key, reference in tagged.loads(records.array(0).tobytes()).items():
@@ -32,15 +35,27 @@ def state_dict(reader: RunReader, step: int, stage: str = "train") -> dict[str, 
                 del state[key]
         if not state:
             raise NotRecordedError(f"the state_dict of step {step} {_GONE}")
+    for key, value in list(state.items()):
+        if type_name := tagged.placeholder_in(value):
+            del state[key]
+            warn(
+                f"The state_dict of step {step} leaves out {key!r}, since the {type_name} in it "
+                "can't be rebuilt: load the rest with strict=False"
+            )
+    for stream in reader.structures(STATE_METADATA, stage):
+        if len(records_of(stream).at(step)):
+            return with_metadata(state, value_with_arrays(stream, step))
     return state
 
 
-def batch(reader: RunReader, step: int, rank: int | None = None, stage: str = "train") -> Any:
+def batch(
+    reader: RunReader, step: int, rank: int | None = None, stage: str = "train", numpy: bool = False
+) -> Any:
     """Rebuild one rank's batch, by default that of the lowest rank that recorded one."""
     stream = structure_at(reader, "batch", stage, step)
     if rank is None:
         rank = int(records_of(stream).at(step).table["rank"][0])
-    return stream.tensor(step, rank)
+    return value_with_arrays(stream, step, rank) if numpy else stream.tensor(step, rank)
 
 
 def optimizer_state(reader: RunReader, step: int, number: int) -> dict[str, Any]:
@@ -69,14 +84,16 @@ def state_beside_optimizer(reader: RunReader, key: str, step: int) -> Any:
 
 def _optimizer_references(reader: RunReader, step: int) -> Any:
     records = records_of(structure_at(reader, "optimizer", "train", step))
-    return tagged.loads(records.at(step).array(0).tobytes())
+    return tagged.loads(records.at(step).array(0).tobytes(), array=lambda array: array)
 
 
 def _resolve(reader: RunReader, tree: Any, step: int) -> Any:
+    if isinstance(tree, tagged.Array):
+        return as_numpy(_resolve(reader, tree.data, step))
     if isinstance(tree, tagged.Reference):
         if tree.stream in reader.view.removed and not (
             tree.stream in reader and len(reader.records(tree.stream).at(step))
         ):
             raise NotRecordedError(f"the optimizer's state needs {tree.stream}, which {_GONE}")
-        return reader[tree.stream].tensor(step)
+        return value_with_arrays(reader[tree.stream], step)
     return {key: _resolve(reader, branch, step) for key, branch in tree.items()}

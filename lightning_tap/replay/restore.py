@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_tap._compat.containers import state_metadata, with_metadata
 from lightning_tap.errors import ConfigError, NotRecordedError, warn
 from lightning_tap.format.names import without_wrappers
+from lightning_tap.format.tagged import placeholder_in
 from lightning_tap.read import structures
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.stream import no_such_step, records_of
+from lightning_tap.tensors import wrappers
 
 
 def restore(
@@ -24,11 +27,11 @@ def restore(
     rank: int,
 ) -> None:
     """See `Run.restore`."""
-    plan = _RestorePlan(step)
+    plan = _RestorePlan(reader, step)
     if model is not None:
         plan.add_model(model, structures.state_dict(reader, step))
     for number, each in enumerate(optimizers):
-        plan.loads.append((each, structures.optimizer_state(reader, step, number)))
+        plan.add_optimizer(each, structures.optimizer_state(reader, step, number))
     if schedulers:
         plan.add_schedulers(
             schedulers, structures.state_beside_optimizer(reader, "schedulers", step)
@@ -52,6 +55,7 @@ def restore(
 class _RestorePlan:
     """Collects what to load, so that nothing is changed unless all of it is there."""
 
+    reader: RunReader
     step: int
     loads: list[tuple[Any, Any]] = field(default_factory=list)
 
@@ -68,6 +72,15 @@ class _RestorePlan:
             )
         if extra := sorted(state.keys() - set(names.values())):
             raise ConfigError(f"the model has no {extra[0]!r}: give the model that was recorded")
+        metadata = state_metadata(state) or {}
+        state = {
+            **state,
+            **{
+                name: self._wrapped(own[key], name)
+                for key, name in names.items()
+                if wrappers.is_wrapper(own[key]) and hasattr(own[key], "__tensor_unflatten__")
+            },
+        }
         tensors = {
             name: (own[key], state[name])
             for key, name in names.items()
@@ -84,7 +97,38 @@ class _RestorePlan:
                 f"{cast[0]} was recorded as {state[cast[0]].dtype}, unlike the model's, "
                 "so a rerun will differ: leave dtype out of the rule for state_dict"
             )
-        self.loads.append((model, {key: state[name] for key, name in names.items()}))
+        # Where the run has no versions, those of the model are the best guess.
+        versions = {
+            prefix: metadata.get(without_wrappers(prefix), entry)
+            for prefix, entry in (state_metadata(own) or {}).items()
+        }
+        entries = {key: state[name] for key, name in names.items()}
+        self.loads.append((model, with_metadata(entries, versions)))
+
+    def _wrapped(self, like: Tensor, name: str) -> Tensor:
+        """Rebuild a tensor subclass, such as a quantized weight. The model supplies the class."""
+        stream = f"train/state_dict/{name}"
+        stream = self.reader.tied_streams("train").get(stream, stream)
+        inner = {}
+        for path, ours in wrappers.inner_tensors(like):
+            part = f"{stream}@{path}"
+            recorded = self.reader[part].tensor(self.step) if part in self.reader else None
+            if recorded is None or (recorded.shape, recorded.dtype) != (ours.shape, ours.dtype):
+                raise ConfigError(
+                    f"{name} is a {type(like).__name__}, but the run has no {path!r} that fits "
+                    "it: give a model that is quantized as the recorded one was"
+                )
+            inner[path] = recorded
+        return wrappers.with_inner_tensors(like, inner)
+
+    def add_optimizer(self, optimizer: Any, state: Mapping[str, Any]) -> None:
+        """Plan to load an optimizer, unless part of its state could not be stored."""
+        if type_name := placeholder_in(state):
+            raise NotRecordedError(
+                f"the optimizer's state at step {self.step} held a {type_name}, which can't be "
+                "rebuilt: put that into run.optimizer_state_dict(step), and load it yourself"
+            )
+        self.loads.append((optimizer, state))
 
     def add_schedulers(self, schedulers: Sequence[Any], states: Sequence[Any]) -> None:
         """Plan to load the schedulers."""
@@ -93,7 +137,11 @@ class _RestorePlan:
                 f"step {self.step} has {len(states)} schedulers, not {len(schedulers)}: give them "
                 "all, as a list in the order in which they were recorded"
             )
-        self.loads += zip(schedulers, states, strict=True)
+        for scheduler, state in zip(schedulers, states, strict=True):
+            if lost := [key for key, value in state.items() if placeholder_in(value)]:
+                warn(f"The scheduler keeps its own {lost[0]!r}, which could not be stored")
+                state = {**state, **{key: scheduler.state_dict()[key] for key in lost}}
+            self.loads.append((scheduler, state))
 
     def add_scaler(self, scaler: Any, state: Mapping[str, Any]) -> None:
         """Plan to load a loss scaler, which takes numbers where the recording has tensors."""

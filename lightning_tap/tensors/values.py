@@ -15,10 +15,15 @@ from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.parts import Shard
 from lightning_tap.sink import RecordSink, StreamSink
-from lightning_tap.tensors import arrays, shards
+from lightning_tap.tensors import arrays, shards, wrappers
+from lightning_tap.tensors.nesting import Omitted
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DTYPES = frozenset(getattr(torch, name) for name in DTYPES if hasattr(torch, name))
+
+_WHOLE_INTEGERS = (torch.quint8, torch.qint8, torch.qint32)
+"""The quantized types that don't pack several values into a byte."""
+_MASK = "@mask"
 
 OnUnsupported = Callable[[str], None] | None
 
@@ -36,6 +41,8 @@ class Prepared:
     shard: Shard | None = None
     companions: tuple[tuple[str, "Prepared", int], ...] = ()
     """The end of each further stream's name, its value, and how many axes it folds."""
+    is_exact: bool = False
+    """Whether a rule's `dtype` must leave it alone, as the scales of a quantized tensor."""
 
 
 def is_dense(value: object) -> bool:
@@ -50,21 +57,40 @@ def is_dense(value: object) -> bool:
     )
 
 
-def prepare(value: Any, name: str, on_unsupported: OnUnsupported = None) -> Prepared:
+def prepare(
+    value: Any, name: str, on_unsupported: OnUnsupported = None, is_state: bool = False
+) -> Prepared:
     """Prepare a value for the stream `name`. Nothing is recorded yet if this raises.
 
     An object that has no stored form is an error, or else is told to `on_unsupported` and stored
-    as the name of its type.
+    as the name of its type. A state is stored so that it can be loaded again: its quantized
+    tensors keep their integers.
     """
     if isinstance(value, Prepared):
         return value
     if is_dense(value):
         return Prepared(value)
-    if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
-        return Prepared(arrays.as_tensor(value))
+    if isinstance(value, Omitted):
+        raise UnstorableError(value.reason)
+    if isinstance(value, np.ndarray) and (is_numeric(value) or not is_state):
+        return _prepare_array(value, name, on_unsupported)
     if isinstance(value, Tensor):
-        return _prepare_tensor(value.detach(), name)
-    return _prepare_json(value, name, on_unsupported)
+        return _prepare_tensor(value, name, is_state)
+    return _prepare_json(value, name, on_unsupported, is_state)
+
+
+def refer_to(value: Any, record: tagged.Reference) -> object:
+    """Return what stands for a value in a structure, given the reference to its record."""
+    if not isinstance(value, np.ndarray):
+        return record
+    is_masked = isinstance(value, np.ma.MaskedArray)
+    mask = tagged.Reference(record.stream + _MASK) if is_masked else None
+    return tagged.Array(record, mask, None if is_numeric(value) else tagged.Array.layout_of(value))
+
+
+def is_numeric(value: object) -> bool:
+    """Tell a NumPy array that is stored as a tensor is."""
+    return isinstance(value, np.ndarray) and value.dtype.name in DTYPES
 
 
 def record(
@@ -78,7 +104,8 @@ def record(
     """Record a prepared value. `scale` divides the floating-point tensors in it."""
     for suffix, companion, row_axes in value.companions:
         name = replace(stream.name, name=stream.name.name + suffix)
-        other = sink.stream(name, replace(stream.spec, row_axes=row_axes))
+        cast = None if companion.is_exact else stream.spec.cast
+        other = sink.stream(name, replace(stream.spec, row_axes=row_axes, cast=cast))
         record(sink, other, companion, call, repeat, scale)
     tensor = value.tensor
     if not (tensor.is_floating_point() or tensor.is_complex()):
@@ -86,7 +113,71 @@ def record(
     stream.append_dense(tensor, call, repeat, scale, value.shard, value.is_json)
 
 
-def _prepare_tensor(tensor: Tensor, name: str) -> Prepared:
+def _prepare_array(array: Any, name: str, on_unsupported: OnUnsupported) -> Prepared:
+    if is_numeric(array):
+        prepared = Prepared(arrays.as_tensor(array))
+    else:
+        prepared = _prepare_json(_as_lists(array), name, on_unsupported)
+    if not isinstance(array, np.ma.MaskedArray):
+        return prepared
+    mask = _MASK, prepare(np.ma.getmaskarray(array), name + _MASK), min(1, array.ndim)
+    return replace(prepared, companions=(*prepared.companions, mask))
+
+
+def _as_lists(given: Any) -> Any:
+    array = np.asarray(given)
+    if array.dtype.kind not in "mM":
+        return array.tolist()
+    # tolist() would give bare integers for nanoseconds.
+    return [_as_lists(row) for row in array] if array.ndim else array[()]
+
+
+def _prepare_quantized(tensor: Tensor, name: str) -> Prepared:
+    parts = {"@int_repr": tensor.int_repr()}
+    if tensor.qscheme() == torch.per_tensor_affine:
+        rest: tuple[Any, Any, int | None] = tensor.q_scale(), tensor.q_zero_point(), None
+    else:
+        parts["@scales"] = tensor.q_per_channel_scales()
+        parts["@zero_points"] = tensor.q_per_channel_zero_points()
+        scales, zero_points = (tagged.Reference(name + suffix) for suffix in list(parts)[1:])
+        rest = scales, zero_points, tensor.q_per_channel_axis()
+    layout = tagged.Quantized(tagged.Reference(f"{name}@int_repr"), *rest)
+    companions = tuple((suffix, Prepared(t, is_exact=True), 0) for suffix, t in parts.items())
+    return replace(_prepare_json(layout, name, None), companions=companions)
+
+
+def _prepare_wrapper(tensor: Tensor, name: str, is_state: bool) -> Prepared:
+    """Store the values. A state, and a class that won't give them, also store their parts."""
+    inner = dict(wrappers.inner_tensors(tensor))
+    try:
+        prepared = prepare(wrappers.plain(tensor), name)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:  # a subclass can refuse anything
+        if not inner:
+            raise UnstorableError(
+                f"a {type(tensor).__name__} has no dequantize(), and can't be copied to a plain "
+                f"tensor ({error!r})"
+            ) from None
+        references = {path: tagged.Reference(f"{name}@{path}") for path in inner}
+        prepared = _prepare_json(references, name, None)
+    if not (is_state or prepared.is_json):
+        return prepared
+    companions = [
+        (f"@{path}", replace(prepare(part, f"{name}@{path}"), is_exact=True), 0)
+        for path, part in inner.items()
+    ]
+    return replace(prepared, companions=(*prepared.companions, *companions))
+
+
+def _prepare_tensor(tensor: Tensor, name: str, is_state: bool) -> Prepared:
+    if wrappers.is_wrapper(tensor) and not tensor.is_meta:
+        return _prepare_wrapper(tensor, name, is_state)
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        if is_state and tensor.dtype in _WHOLE_INTEGERS:
+            return _prepare_quantized(tensor, name)
+        return Prepared(tensor.dequantize())
     if tensor.dtype not in _DTYPES:
         raise UnstorableError(f"Zarr has no type that holds {tensor.dtype}")
     if tensor.is_meta:
@@ -115,7 +206,7 @@ def _prepare_tensor(tensor: Tensor, name: str) -> Prepared:
 
 
 def _prepare_shard(tensor: Any) -> Prepared:
-    local = tensor.to_local()
+    local = wrappers.plain(tensor.to_local())
     try:
         shard = shards.locate(tensor, local.shape)
     except ValueError as error:
@@ -126,16 +217,23 @@ def _prepare_shard(tensor: Any) -> Prepared:
     return Prepared(local, shard=shard)
 
 
-def _prepare_json(value: Any, name: str, on_unsupported: OnUnsupported) -> Prepared:
-    companions = []
+def _prepare_json(
+    value: Any, name: str, on_unsupported: OnUnsupported, is_state: bool = False
+) -> Prepared:
+    companions: dict[str, Prepared] = {}
 
     def stand_in(item: Any, path: tuple[str, ...]) -> object:
-        if isinstance(item, np.ndarray) and item.dtype.name not in DTYPES:
-            return item.tolist()
+        if isinstance(item, np.ndarray) and not is_numeric(item):
+            mask = np.ma.getmaskarray(item) if isinstance(item, np.ma.MaskedArray) else None
+            return tagged.Array(_as_lists(item), mask, tagged.Array.layout_of(item))
         if isinstance(item, Tensor | np.ndarray):
             suffix = "." + ".".join(path)
-            companions.append((suffix, prepare(item, name + suffix), 0))
-            return tagged.Reference(name + suffix)
+            while suffix in companions:  # the keys 1 and "1" are spelled alike
+                suffix += "_"
+            companions[suffix] = prepare(item, name + suffix, on_unsupported, is_state)
+            return refer_to(item, tagged.Reference(name + suffix))
+        if isinstance(item, torch.dtype | torch.device):
+            return tagged.TorchObject(type(item).__name__, str(item).removeprefix("torch."))
         if hasattr(item, "tolist") and not isinstance(item, np.generic):  # a NonTensorStack
             return item.tolist()
         if on_unsupported:
@@ -148,6 +246,9 @@ def _prepare_json(value: Any, name: str, on_unsupported: OnUnsupported) -> Prepa
 
     try:
         raw = bytearray(tagged.dumps(value, stand_in))
-    except RecursionError:
+    except tagged.NestingError as error:
+        raise UnstorableError(str(error)) from None
+    except RecursionError:  # an array of objects makes new lists each time that it is met
         raise UnstorableError("it holds itself: leave out the entry that points back") from None
-    return Prepared(torch.frombuffer(raw, dtype=torch.uint8), True, None, tuple(companions))
+    others = tuple((suffix, companion, 0) for suffix, companion in companions.items())
+    return Prepared(torch.frombuffer(raw, dtype=torch.uint8), True, None, others)

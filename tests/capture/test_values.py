@@ -183,8 +183,10 @@ def test_a_bare_batch_a_dataclass_and_a_choice_of_paths(tmp_path):
 
 
 def test_an_object_in_the_batch_is_a_warning_and_the_rest_is_stored(path):
-    with pytest.warns(TapWarning, match="train/batch/file holds a .*Path, of which only the type"):
-        got = record(path, Returns(A), batch={"x": A, "file": path}, layers=None, record="batch")
+    with pytest.warns(TapWarning, match="train/batch/file holds a object, of which only the type"):
+        got = record(
+            path, Returns(A), batch={"x": A, "file": object()}, layers=None, record="batch"
+        )
     assert_same(got["x"], A)
 
 

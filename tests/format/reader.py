@@ -1,11 +1,16 @@
 """A reader of format 1 that follows docs/format.md, and shares no code with the package."""
 
 import base64
+import datetime
+import io
 import json
 import re
 from collections import Counter, defaultdict, namedtuple
+from decimal import Decimal
 from itertools import product
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
+from uuid import UUID
 
 import numpy as np
 import zarr
@@ -206,7 +211,45 @@ def dense(shape, indices, values):
     return whole
 
 
+def dequantized(integers, scale, zero_point, axis):
+    last = np.moveaxis(integers.astype(float), axis or 0, -1)
+    return np.moveaxis((last - zero_point) * scale, -1, axis or 0)
+
+
+def array_of(data, mask, layout):
+    if layout:
+        description, shape = layout
+        lists, data = data, np.empty(shape, np.lib.format.descr_to_dtype(description))
+        for index in product(*map(range, shape)):
+            item = lists
+            for place in index:
+                item = item[place]
+            data[index] = item
+    return data if mask is None else np.ma.masked_array(data, mask)
+
+
+def bytes_io(text, position):
+    (file := io.BytesIO(base64.b64decode(text))).seek(position)
+    return file
+
+
+PATHS = {"local": Path, "posix": PurePosixPath, "windows": PureWindowsPath}
 TAGS = {
+    "$namespace": lambda attributes: SimpleNamespace(**attributes),
+    "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$bytes_io": lambda content: bytes_io(*content),
+    "$path": lambda content: PATHS[content[0]](content[1]),
+    "$uuid": UUID,
+    "$decimal": Decimal,
+    "$enum": lambda content: f"{content[1]}.{content[2]}",
+    "$datetime": datetime.datetime.fromisoformat,
+    "$date": datetime.date.fromisoformat,
+    "$time": datetime.time.fromisoformat,
+    "$timedelta": lambda content: datetime.timedelta(*content),
+    "$numpy_time": lambda content: np.array(content[1]).astype(content[0])[()],
+    "$torch": lambda content: content[1],
+    "$array": lambda content: array_of(*content),
+    "$quantized": lambda content: dequantized(*content),
     "$tuple": tuple,
     "$set": set,
     "$dict": dict,
