@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from lightning_tap.errors import DamageError
 from lightning_tap.format import nodes
-from lightning_tap.format.names import OWN
+from lightning_tap.format.names import OWN, StreamName, split_part_path
 from lightning_tap.format.parts import checksum
 from lightning_tap.format.shards import Extent
 from lightning_tap.store import Store
+
+NAMES = "names"
+"""The key in `extra` for the names of the streams whose paths don't spell them out."""
 
 # Fixed by format 1. Anything new goes into `extra`, which has a checksum of its own.
 _CHECKSUMMED = (
@@ -63,6 +66,16 @@ class Marker:
     loss_is_scaled: bool = False
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Optional facts of any kind, as strict JSON with text for keys. Readers may ignore them."""
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """By path, the names of the streams whose folders end in a hash."""
+        names = self.extra.get(NAMES)
+        return names if isinstance(names, Mapping) else {}
+
+    def stream_of(self, part_path: str) -> StreamName:
+        """Return the stream of one of its parts; ValueError if the path is no part's."""
+        return split_part_path(part_path, self.names)
 
     def attributes(self) -> dict[str, Any]:
         """Return the attributes of the marker's group."""

@@ -1,7 +1,9 @@
 """Names of streams and parts, and their spelling on disk."""
 
+import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import ConfigError
@@ -32,6 +34,8 @@ _RESERVED = re.compile(r"(?is)zarr\.json|__.*|(con|prn|aux|nul|com\d|lpt\d)(\..*
 _ESCAPED = re.compile(rb"~([0-9A-F]{2})")
 _SEGMENT = re.compile(r"(?!\.)[A-Za-z0-9._@~-]+")
 _LONGEST = 255
+_HASH_MARK = "~~"
+"""Comes before the hash in a folder that does not spell a name. `escape` never gives it."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class StreamName:
     stage: str
     kind: str
     name: str
+    is_hashed: bool = field(default=False, compare=False)
+    """Whether its folder ends in a hash, since another's differs only by letter case."""
 
     def __str__(self) -> str:
         return f"{self.stage}/{self.kind}/{self.name}" if self.stage else self.name
@@ -49,33 +55,66 @@ class StreamName:
     def path(self) -> str:
         """The stream's group in the run."""
         name = escape(self.name, at_top=not self.stage)
+        if self.is_hashed or len(name) > _LONGEST:
+            digest = hashlib.sha256(self.name.encode("utf-8", "surrogatepass")).hexdigest()
+            name = f"{name[:100]}{_HASH_MARK}{digest[:32]}"
         if self.kind == STRUCTURE:
             return f"{OWN}/{self.stage}/{name}"
         return f"{self.stage}/{self.kind}/{name}" if self.stage else name
 
+    @property
+    def is_spelled_out(self) -> bool:
+        """Whether the name can be read from the path. Otherwise a marker must list it."""
+        return _HASH_MARK not in self.path
+
     @classmethod
-    def from_path(cls, path: str) -> "StreamName":
-        """Undo `path`. Raises ValueError for any path that could lead out of the run."""
+    def from_path(cls, path: str, names: Mapping[str, str]) -> "StreamName":
+        """Undo `path`. `names` has, by path, the names that are not spelled out.
+
+        Raises ValueError for any path that could lead out of the run.
+        """
         segments = path.split("/")
         if len(segments) not in (1, 3) or not all(map(_SEGMENT.fullmatch, segments)):
             raise ValueError(f"{path!r} is no stream's path")
-        if len(segments) == 1:
-            return cls("", "", unescape(path))
-        if segments[0] == OWN:
-            return cls(segments[1], STRUCTURE, unescape(segments[2]))
-        return cls(segments[0], segments[1], unescape(segments[2]))
+        *above, folder = segments
+        stage, kind = (above[1], STRUCTURE) if above[:1] == [OWN] else above or ("", "")
+        if _HASH_MARK not in folder:
+            return cls(stage, kind, unescape(folder))
+        name = names.get(path)
+        if not (name and isinstance(name, str)) or cls(stage, kind, name, True).path != path:
+            raise ValueError(f"the name of the stream at {path!r} is unknown")
+        return cls(stage, kind, name, True)
+
+
+class Folders:
+    """Gives each stream of a run a folder that differs from all others by more than letter case."""
+
+    def __init__(self, earlier: Iterable[StreamName]) -> None:
+        self._streams: dict[str, StreamName] = {}
+        self._taken: set[str] = set()
+        for stream in sorted(earlier, key=lambda stream: stream.path):
+            self.assign(stream)
+
+    def assign(self, stream: StreamName) -> StreamName:
+        """Return the stream as it is stored. The first of similar names keeps its plain folder."""
+        if str(stream) not in self._streams:
+            if stream.path.lower() in self._taken:
+                stream = replace(stream, is_hashed=True)
+            self._taken.add(stream.path.lower())
+        known = self._streams.setdefault(str(stream), stream)
+        if known != stream:  # a DataSaver's "train/loss/loss" beside the tap's
+            raise ConfigError(f"the run has a stream {str(stream)!r} already: choose another name")
+        return known
 
 
 def escape(name: str, at_top: bool = False) -> str:
-    """Spell a name as one folder that every file system and Zarr accept."""
+    """Spell a name in the characters that every file system and Zarr accept in a folder's."""
+    if not name:
+        raise ConfigError("a stream's name can't be empty: give it one")
     raw = name.encode("utf-8", "surrogatepass")
     text = _UNSAFE.sub(lambda found: b"~%02X" % found[0][0], raw).decode()
     if _RESERVED.fullmatch(text) or (at_top and text.lower() in (OWN, *STAGES)):
         text = f"~{ord(text[0]):02X}{text[1:]}"
-    if not 0 < len(text) <= _LONGEST:
-        raise ConfigError(
-            f"the name {name!r} takes {len(text)} bytes on disk: choose one of 1 to {_LONGEST}"
-        )
     return text
 
 
@@ -90,12 +129,12 @@ def part_name(rank: int, attempt: int, number: int) -> str:
     return f"rank{rank}" + f"-attempt{attempt}" * (attempt > 0) + f"-{number}" * (number > 0)
 
 
-def split_part_path(path: str) -> StreamName:
+def split_part_path(path: str, names: Mapping[str, str]) -> StreamName:
     """Return the stream that a part belongs to; ValueError if `path` is no part's."""
     stream, _, part = path.rpartition("/")
     if not _SEGMENT.fullmatch(part):
         raise ValueError(f"{path!r} is no part's path")
-    return StreamName.from_path(stream)
+    return StreamName.from_path(stream, names)
 
 
 def natural_order(name: str) -> list[str | int]:

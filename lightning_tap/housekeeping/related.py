@@ -7,18 +7,19 @@ from typing import get_args
 from lightning_tap.config.values import KindName
 from lightning_tap.errors import DamageError
 from lightning_tap.format import tagged
-from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName
+from lightning_tap.format.names import STRUCTURE, StreamName
 from lightning_tap.read.reader import RunReader
 
-_SIZES = "@sizes"
+_SIZES, _MASK = "@sizes", "@mask"
 _SPARSE_SUFFIXES = ("@indices", "@values")
 
 
 class Companions:
     """Finds the streams that hold pieces of another's values.
 
-    Those are the indices and values of a sparse tensor, the sizes of a nested one, and the tensors
-    inside a list or a mapping. Each is named by a suffix to the name of its owner.
+    Those are the indices and values of a sparse tensor, the sizes of a nested one, an array's mask,
+    and the tensors inside a list, a mapping or a quantized weight.
+    Each is named by a suffix to the name of its owner.
     """
 
     def __init__(self, reader: RunReader) -> None:
@@ -55,7 +56,13 @@ class Companions:
     def _of(self, name: str) -> set[str]:
         if not (candidates := self._candidates.get(name)):
             return set()
-        found = {name + _SIZES}
+        found = {name + _SIZES, name + _MASK}
+        if self._reader.stream_name(name).kind == "state_dict":  # the parts of a tensor subclass
+            found |= {
+                other
+                for other in candidates
+                if other.startswith(f"{name}@") and not self._reader.parts(other)[0].info.reduce
+            }
         try:
             if not all(part.info.torch_dtype for part in self._reader.parts(name)):
                 records = self._reader.scan(name)
@@ -85,7 +92,7 @@ def needed_structures(structures: Iterable[StreamName], kept: Iterable[StreamNam
     needed = set()
     for structure in structures:
         assert structure.kind == STRUCTURE
-        kind = structure.name.removesuffix(IN_WINDOW)
+        kind = structure.name.partition("@")[0]
         # One that is named after no kind, such as the samples' ids, describes its whole stage.
         is_of_kind = kind in get_args(KindName)
         if (structure.stage, kind) in kinds if is_of_kind else structure.stage in stages:

@@ -13,7 +13,7 @@ from pathlib import Path
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError
 from lightning_tap.format import nodes
 from lightning_tap.format.markers import Marker
-from lightning_tap.format.names import OWN, StreamName, natural_order, split_part_path
+from lightning_tap.format.names import OWN, StreamName, natural_order
 from lightning_tap.housekeeping.related import (
     Companions,
     needed_structures,
@@ -106,13 +106,14 @@ def finish_removal(reader: RunReader) -> list[str]:
     store, view = reader.store, reader.view
     if not view.markers or not (paths := view.markers[0][0].extra.get(_UNDELETED)):
         return []
-    streams = [StreamName.from_path(path) for path in paths]  # refuses any that leaves the run
+    names = {p: name for ranks in view.markers for m in ranks for p, name in m.names.items()}
+    streams = [StreamName.from_path(path, names) for path in paths]  # refuses to leave the run
 
     def without_removed(marker: Marker) -> Marker:
         parts = {
             path: entry
             for path, entry in marker.parts.items()
-            if marker.attempt >= view.removed.get(str(split_part_path(path)), 0)
+            if marker.attempt >= view.removed.get(str(marker.stream_of(path)), 0)
         }
         if len(parts) < len(marker.parts):
             (marker := replace(marker, parts=parts)).write(store)

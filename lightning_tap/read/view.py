@@ -9,7 +9,7 @@ from lightning_tap.errors import ConfigError, DamageError, TapError
 from lightning_tap.format import nodes
 from lightning_tap.format.attempts import Root, read_markers, read_root, shown_steps, whole_steps
 from lightning_tap.format.markers import Marker
-from lightning_tap.format.names import StreamName, split_part_path
+from lightning_tap.format.names import StreamName
 from lightning_tap.read.part import StoredPart
 from lightning_tap.store import TEMPORARY, Store
 
@@ -62,7 +62,7 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
             # Only of the last attempt: a later one has used these steps' numbers again.
             shown = marker.steps if incomplete and ranks is markers[-1] else whole
             for path, entry in marker.parts.items():
-                name = _stream_of(store, path)
+                name = _stream_of(store, marker, path)
                 if marker.attempt < removed.get(str(name), 0):
                     continue
                 part = StoredPart(store, name, path, entry, shown.get(name.stage, -1), strict)
@@ -89,7 +89,7 @@ def _incomplete(ranks: list[Marker]) -> dict[str, range]:
                 entry.first_step
                 for marker in ranks
                 for path, entry in marker.parts.items()
-                if split_part_path(path).stage == stage
+                if marker.stream_of(path).stage == stage
             ]
             if steps := range(max(whole + 1, min(firsts, default=last + 1)), last + 1):
                 found[stage] = steps
@@ -120,8 +120,8 @@ def _root(store: Store) -> Root:
     raise TapError(f"{store.path} is not a lightning-tap run: {hint}")
 
 
-def _stream_of(store: Store, path: str) -> StreamName:
+def _stream_of(store: Store, marker: Marker, path: str) -> StreamName:
     try:
-        return split_part_path(path)
+        return marker.stream_of(path)
     except ValueError as error:
         raise DamageError(f"A marker of {store.path} is damaged: {error}") from None

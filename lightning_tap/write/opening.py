@@ -14,7 +14,7 @@ from lightning_tap.errors import ConfigError, DamageError, TapError, warn
 from lightning_tap.format import nodes
 from lightning_tap.format.attempts import Attempt, Root, read_markers, read_root, shown_steps
 from lightning_tap.format.markers import Marker, marker_path, read_marker
-from lightning_tap.format.names import OWN
+from lightning_tap.format.names import OWN, StreamName
 from lightning_tap.store import TEMPORARY, Store
 from lightning_tap.write.overwrite import delete_run_files
 from lightning_tap.write.ranks import HostInfo, Ranks, share_of_cores
@@ -50,7 +50,7 @@ class AttemptInfo:
     run_id: str
     attempt: int
     next_steps: Mapping[str, int] = field(default_factory=dict)
-    stream_paths: frozenset[str] = frozenset()
+    streams: tuple[StreamName, ...] = ()
     lost_steps: range = range(0)
     """The train steps between the last that is whole and the first of a resume."""
     cores: float = 1
@@ -162,8 +162,9 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeIn
     if origin.resume_steps and origin.run_id == root.run_id:
         kept = max(shown.get("train", -1) for shown in shown_steps(attempts, [*markers, []]))
         lost = range(kept + 1, origin.resume_steps.get("train", 0))
-    paths = {p.rpartition("/")[0] for ranks in markers for m in ranks for p in m.parts}
-    return AttemptInfo(root.run_id, number, next_steps, frozenset(paths), lost)
+    paths = {p.rpartition("/")[0]: m.names for ranks in markers for m in ranks for p in m.parts}
+    streams = tuple(StreamName.from_path(path, names) for path, names in paths.items())
+    return AttemptInfo(root.run_id, number, next_steps, streams, lost)
 
 
 def _run_to_continue(store: Store, settings: RunSettings, origin: ResumeInfo) -> Root | None:

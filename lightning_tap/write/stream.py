@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_tap.errors import ConfigError
 from lightning_tap.format import index
-from lightning_tap.format.names import StreamName, part_name
+from lightning_tap.format.names import Folders, StreamName, part_name
 from lightning_tap.format.parts import PartInfo, Shard
 from lightning_tap.sink import StreamSpec, stored_dtype
 from lightning_tap.tensors.values import PLAIN_TYPES, is_dense
@@ -176,7 +175,7 @@ class PartFactory:
         self,
         rank: int,
         attempt: int,
-        earlier_paths: Iterable[str],
+        folders: Folders,
         files: RunFiles,
         budget: MemoryBudget,
         workers: Workers,
@@ -185,20 +184,7 @@ class PartFactory:
         self._rank, self._attempt = rank, attempt
         self._files, self._budget, self._workers, self._threads = files, budget, workers, threads
         self._counts: Counter[StreamName] = Counter()
-        self._paths: dict[str, str] = {}
-        for path in earlier_paths:
-            self.claim_path(path)
-
-    def claim_path(self, path: str) -> None:
-        """Raise if a stream's folder could be mistaken for another's."""
-        # By the name that readers see, which is the same for "train~2Floss" and "train/loss".
-        name = StreamName.from_path(path)
-        other = self._paths.setdefault(str(name).lower(), path)
-        if other != path:
-            raise ConfigError(
-                f"the streams {str(StreamName.from_path(other))!r} and {str(name)!r} can't share "
-                "a run, since file systems may ignore letter case: rename one of them"
-            )
+        self._folders = folders
 
     def open(
         self,
@@ -223,7 +209,9 @@ class PartFactory:
         is_cast = bool(spec.cast) and dtype == spec.cast != str(signature.dtype).removeprefix(
             "torch."
         )
-        files = self._files.open_part(stream, name, info, shape, claimed, is_cast)
+        files = self._files.open_part(
+            self._folders.assign(stream), name, info, shape, claimed, is_cast
+        )
         return PartWriter(files, folded, claimed, self._budget.chunks, self._workers, self._threads)
 
     def release(self, part: PartWriter) -> None:

@@ -18,8 +18,8 @@ from lightning_tap.config.settings import RunSettings, Window
 from lightning_tap.errors import ConfigError, TapError, warn
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.index import Position
-from lightning_tap.format.markers import Marker
-from lightning_tap.format.names import StreamName
+from lightning_tap.format.markers import NAMES, Marker
+from lightning_tap.format.names import Folders, StreamName
 from lightning_tap.sink import Download, StreamSink, StreamSpec
 from lightning_tap.store import open_store
 from lightning_tap.write.buffers import WINDOW_SHARE, HostBuffer, MemoryBudget
@@ -121,8 +121,10 @@ class Writer:
         self._undo.push(files.close)
         self._undo.push(threads.shutdown)
         workers.start()
+        self._folders = Folders(opening.streams)
+        self._hashed_names: dict[str, str] = {}
         self._parts = PartFactory(
-            ranks.rank, opening.attempt, opening.stream_paths, files, budget, workers, threads
+            ranks.rank, opening.attempt, self._folders, files, budget, workers, threads
         )
         marker = Marker(opening.run_id, opening.attempt, ranks.rank)
         self._committer = committer = Committer(
@@ -168,7 +170,10 @@ class Writer:
         """Return a stream, which is made on first use."""
         with self._steps.lock:
             if (key := (name, spec.window)) not in self._streams:
-                self._parts.claim_path(name.path)
+                if not (stored := self._folders.assign(name)).is_spelled_out:
+                    # A new mapping, since the commit thread may be writing the old one.
+                    self._hashed_names = {**self._hashed_names, stored.path: name.name}
+                    self.note(NAMES, self._hashed_names)
                 if self._flight and spec.window:
                     self._streams[key] = self._flight.stream(name, spec, self.fail)
                 else:

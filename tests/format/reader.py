@@ -56,7 +56,7 @@ class Reader:
             for step in (step for step in steps if step <= self._limit(marker["attempt"], stage)):
                 self.partial_steps[stage].add(step)
         for path, entry in marker["parts"].items():
-            stage, name = stream_of(path)
+            stage, name = stream_of(path, marker.get("extra", {}).get("names", {}))
             part, limit = self.group[path], self._limit(marker["attempt"], stage)
             assert set(part.attrs["requires"]) <= {"json", "shard", "sharding_indexed"}
             for row in rows_of(part, entry[0]):
@@ -186,10 +186,13 @@ def decoded(chunk):
     return bytes(Blosc().decode(CRC32C().decode(chunk)))
 
 
-def stream_of(path):
+def stream_of(path, names):
     """Return the stage and the name of a part's stream."""
     *above, escaped, _ = path.split("/")
-    raw = re.sub(rb"~(..)", lambda found: bytes.fromhex(found[1].decode()), escaped.encode())
+    if "~~" in escaped:
+        raw = names[path.rpartition("/")[0]].encode("utf-8", "surrogatepass")
+    else:
+        raw = re.sub(rb"~(..)", lambda found: bytes.fromhex(found[1].decode()), escaped.encode())
     if above[:1] == ["_tap"]:
         above = [above[1], "structure"]
     return above[0] if above else "", "/".join([*above, raw.decode("utf-8", "surrogatepass")])

@@ -83,12 +83,6 @@ def test_a_run_that_a_rival_makes_during_the_opening_is_named_as_one(monkeypatch
     assert open_run(path)["x"][:].tolist() == [1]
 
 
-def test_a_name_that_differs_by_case_from_an_earlier_attempts_is_refused(path):
-    save(path, 1)
-    with DataSaver(path, mode="append") as saver, pytest.raises(ConfigError, match="letter case"):
-        saver.save({"X": 1})
-
-
 @pytest.mark.slow
 def test_a_second_job_is_refused_until_the_first_has_died(path):
     code = """

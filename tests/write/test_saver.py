@@ -151,9 +151,7 @@ def test_step_moves_the_counter_on_and_never_back(path):
         ({"y": torch.ones(2, device="meta")}, "meta device"),
         ({"y": torch.ones(2, dtype=torch.uint8).view(torch.bits8)}, "no type that holds"),
         ({"a.b": 1, "a": {"b": 2}}, "two keys both give the stream 'a.b'"),
-        ({"X": torch.ones(1)}, "letter case"),
-        ({"": torch.ones(1)}, "1 to 255"),
-        ({"é" * 50: torch.ones(1)}, "1 to 255"),
+        ({"": torch.ones(1)}, "can't be empty"),
     ],
 )
 def test_bad_input_is_refused_whole_and_saving_goes_on(path, bad, message):
