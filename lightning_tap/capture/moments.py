@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_tap.capture.pieces import (
-    HOST_PIECE,
     SMALL,
     Partial,
     RunningMoments,
-    as_real,
     finished,
+    host_pieces,
+    host_row,
     is_on_host,
-    pieces,
     snapshot,
     unit_of,
     working_dtype,
@@ -33,7 +32,7 @@ _HALF_PRECISION = (torch.float16, torch.bfloat16)
 def start_moments(tensor: Tensor, scale: Tensor | None = None, more_zeros: int = 0) -> Partial:
     """Begin the vector that `MOMENTS_FIELDS` names, for `tensor / scale` and some further zeros."""
     if 0 < tensor.numel() <= SMALL and not more_zeros:
-        return Partial(snapshot(tensor, scale), _of_stack, tensor.numel())
+        return Partial(snapshot(tensor, scale), moments_of_copies, tensor.numel())
     if is_on_host(tensor):
         return finished(moments_on_host(tensor, scale, more_zeros))
     return moments_on_device(tensor, scale, more_zeros)
@@ -42,9 +41,8 @@ def start_moments(tensor: Tensor, scale: Tensor | None = None, more_zeros: int =
 def moments_on_host(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Tensor:
     """Compute the moments of a CPU tensor, leaving out the work that its values don't need."""
     running, nonfinite = RunningMoments(), []
-    for piece in pieces(tensor, HOST_PIECE):
-        values = as_real(piece, scale, working_dtype(tensor)).reshape(-1)
-        low, high = (extreme.item() for extreme in values.aminmax())
+    for values in host_pieces(tensor, scale, working_dtype(tensor)):
+        low, high = float(values.min()), float(values.max())
         if math.isfinite(low) and math.isfinite(high):
             running.add(values, low, high)
         else:
@@ -55,7 +53,7 @@ def moments_on_host(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Te
     if nonfinite:
         low, high = np.min([*nonfinite, running.low]), np.max([*nonfinite, running.high])
         fields = (math.nan, math.nan, math.nan, low, high, math.nan)
-    return torch.from_numpy(np.array([tensor.numel() + more_zeros, *fields], float)).float()
+    return host_row([tensor.numel() + more_zeros, *fields])
 
 
 def moments_on_device(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Partial:
@@ -77,7 +75,8 @@ def moments_on_device(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> 
     return Partial(values if scale is None else values / scale, _complete, tensor.numel())
 
 
-def _of_stack(stack: Tensor, numel: int) -> Tensor:
+def moments_of_copies(stack: Tensor, numel: int) -> Tensor:
+    """Return the moments of each of a stack of small tensors, which it overwrites."""
     x = stack.reshape(-1, numel).to(working_dtype(stack))
     low, high = x.amin(1), x.amax(1)
     unit = unit_of(low, high)  # In this unit, no square overflows or underflows.

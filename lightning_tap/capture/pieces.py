@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 SMALL = 1 << 16
@@ -13,7 +15,8 @@ SMALL = 1 << 16
 HOST_PIECE = 1 << 18
 """The elements in a piece on the CPU. It stays in the cache from one op to the next."""
 
-_RUN = 1024  # Rounding errors pile up if more squares than this are added in float32.
+_RUN = 1024  # Rounding errors pile up if more terms than this are added in float32.
+_ONES = np.ones(_RUN, np.float32)
 _SAFE_PEAKS = (2.0**-36, 2.0**48)  # Outside this range, squares underflow or overflow float32.
 _EXPONENT_BITS = 255 << 23
 
@@ -57,6 +60,23 @@ def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
             yield from pieces(piece, limit)
 
 
+def host_pieces(
+    tensor: Tensor, scale: Tensor | None, dtype: torch.dtype = torch.float32
+) -> Iterator[NDArray[Any]]:
+    """Yield `tensor / scale` as flat NumPy arrays, whose ops have less overhead than torch's."""
+    if scale is None and tensor.dtype is dtype and tensor.is_contiguous():
+        array = tensor.numpy(force=True).reshape(-1)
+        yield from (array[start : start + HOST_PIECE] for start in range(0, len(array), HOST_PIECE))
+    else:
+        for piece in pieces(tensor, HOST_PIECE):
+            yield as_real(piece, scale, dtype).numpy().reshape(-1)
+
+
+def host_row(numbers: list[Any]) -> Tensor:
+    """Return numbers as float32 on the CPU. Those that are too large for it become infinities."""
+    return torch.from_numpy(np.array(numbers, float)).float()
+
+
 def as_real(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return `tensor / scale` in a floating dtype. Complex numbers count by their magnitudes."""
     values = (tensor.abs() if tensor.is_complex() else tensor).resolve_neg().to(dtype)
@@ -95,19 +115,19 @@ class RunningMoments:
         self._mean = 0.0
         self._squared_deviations = 0.0
 
-    def add(self, values: Tensor, low: float, high: float) -> None:
+    def add(self, values: NDArray[Any], low: float, high: float) -> None:
         """Take in a flat piece, with its extremes."""
         count = len(values)
         if low == high:
             return self.merge(count, low, 0.0, low, high)
         if not _SAFE_PEAKS[0] < max(-low, high) < _SAFE_PEAKS[1]:
-            values = values.double()
+            values = values.astype(float)
         mean, variance = _mean_and_variance(values)
         if mean * mean > variance:  # The subtraction has cancelled digits, so center the values.
-            center = values.new_tensor(mean)
+            center = values.dtype.type(mean)
             offset, variance = _mean_and_variance(values - center)
-            mean = center.item() + offset
-        self.merge(count, mean, max(0.0, variance), low, high)
+            mean = float(center) + offset
+        return self.merge(count, mean, max(0.0, variance), low, high)
 
     def merge(self, count: int, mean: float, variance: float, low: float, high: float) -> None:
         """Take in a piece whose moments are known."""
@@ -126,13 +146,12 @@ class RunningMoments:
         return self._mean, std, rms, self.low, self.high, rms * math.sqrt(self.count)
 
 
-def _mean_and_variance(values: Tensor) -> tuple[float, float]:
+def _mean_and_variance(values: NDArray[Any]) -> tuple[float, float]:
     count = len(values)
-    rest = count % _RUN
-    runs = values[rest:] if rest else values
-    norms = torch.linalg.vector_norm(runs.view(-1, _RUN), dim=1).numpy().astype(float)
-    squares = float(norms @ norms)
-    if rest:
-        squares += values[:rest].square().sum().item()
-    mean = values.sum().item() / count
-    return mean, squares / count - mean * mean
+    runs, rest = values[count % _RUN :].reshape(-1, _RUN), values[: count % _RUN]
+    total = np.vecdot(runs, _ONES).sum(dtype=float)
+    squares = np.vecdot(runs, runs).sum(dtype=float)
+    if len(rest):
+        total, squares = total + rest.sum(dtype=float), squares + np.square(rest, dtype=float).sum()
+    mean = float(total) / count
+    return mean, float(squares) / count - mean * mean

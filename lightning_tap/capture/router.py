@@ -12,7 +12,7 @@ from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
 from lightning_tap.capture.plan import ResolvedRule
 from lightning_tap.capture.reduce import reduce, start_summary
-from lightning_tap.capture.summaries import Destination, SummaryQueue
+from lightning_tap.capture.summaries import SummaryQueue, SummaryStream
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning
@@ -41,7 +41,7 @@ class Route:
     """The way into one stream: applies its rule, and turns what can't be stored into a warning."""
 
     __slots__ = (
-        *("_coverage", "_logs", "_settings", "_sink", "_summaries"),
+        *("_coverage", "_logs", "_settings", "_sink", "_summaries", "_summary"),
         *("append", "is_direct", "name", "rule", "stream"),
     )
 
@@ -63,6 +63,7 @@ class Route:
         """The stream's own `append` once the route is direct. Errors must go to `on_error`."""
         self._sink, self._coverage = sink, coverage
         self._summaries, self._logs = summaries, logs
+        self._summary: SummaryStream | None = None
         self._settings = rule.settings if rule else _NO_SETTINGS
 
     def record(
@@ -99,11 +100,10 @@ class Route:
                 return self._convert_and_append(value, call, repeat, scale)
         stream, how = self.stream or self._open(value), self._settings.reduce
         axis, is_logged = self._batch_axis(stream), self._settings.log
-        if how and how.is_summary:
+        if how and self._summary:
             partial = start_summary(how, value, scale)
             if values.is_dense(partial.values):
-                destination = Destination(stream, is_logged, self.on_error)
-                self._summaries.add(partial, destination, call, repeat)
+                self._summary.append_partial(partial, call, repeat)
                 return True
             value, scale, axis = partial.result(), None, 0
             if is_logged:
@@ -123,6 +123,11 @@ class Route:
 
     def _open(self, value: Any) -> StreamSink:
         stream = self._sink.stream(self.name, _spec(self.name.kind, self._settings, value))
+        if (how := self._settings.reduce) and how.is_summary:
+            self._summary = SummaryStream(
+                self._summaries, stream, self._settings.log, self.on_error
+            )
+            self.append = self._summary.append
         self.stream = stream
         self._coverage.note_stream(stream, self.rule)
         if not (self._settings.reduce or self._batch_axis(stream)):

@@ -9,15 +9,17 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tap.capture.pieces import (
-    HOST_PIECE,
     SMALL,
     Partial,
     RunningMoments,
     as_real,
     finished,
+    host_pieces,
+    host_row,
     is_on_host,
     pieces,
     snapshot,
@@ -28,6 +30,7 @@ from lightning_tap.format.stats import EDGE_STEP, HIGHEST_EDGE, LOWEST_EDGE, STA
 _DEVICE_PIECE = 1 << 24  # This bounds the temporaries, and float32 counts exactly up to here.
 _BIAS, _NONFINITE = 127, 255  # These are values of float32's exponent.
 _LOW, _HIGH = LOWEST_EDGE + _BIAS, HIGHEST_EDGE + _BIAS
+_BIN_COUNT = 256 // EDGE_STEP
 _MOMENTS, _FRACTIONS = slice(1, 6), slice(6, 9)
 _INF, _NAN = math.inf, math.nan
 
@@ -35,7 +38,7 @@ _INF, _NAN = math.inf, math.nan
 def start_stats(tensor: Tensor, scale: Tensor | None = None, more_zeros: int = 0) -> Partial:
     """Begin the vector that `STATS_FIELDS` names, for `tensor / scale` and some further zeros."""
     if 0 < tensor.numel() <= SMALL and not more_zeros:
-        return Partial(snapshot(tensor, scale), _of_stack, tensor.numel())
+        return Partial(snapshot(tensor, scale), stats_of_copies, tensor.numel())
     compute = stats_on_host if is_on_host(tensor) else stats_on_device
     return finished(compute(tensor, scale, more_zeros))
 
@@ -43,31 +46,47 @@ def start_stats(tensor: Tensor, scale: Tensor | None = None, more_zeros: int = 0
 def stats_on_host(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Tensor:
     """Compute the stats of a CPU tensor, leaving out the work that its values don't need."""
     running, zeros, neginf = RunningMoments(), more_zeros, 0
-    exponents = np.zeros(256, np.int64)
-    for piece in pieces(tensor, HOST_PIECE):
-        values = as_real(piece, scale).reshape(-1)
-        counts = (values.view(torch.int32) >> 23).to(torch.uint8).bincount(minlength=256).numpy()
-        exponents += counts
+    bins = np.zeros(_BIN_COUNT, np.int64)
+    for values in host_pieces(tensor, scale):
+        low, high = float(values.min()), float(values.max())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            neginf += np.count_nonzero(values == -_INF)
+            if not len(values := values[np.isfinite(values)]):
+                continue
+            low, high = float(values.min()), float(values.max())
+        running.add(values, low, high)
+        counts = _count_bins_on_host(values)
+        bins += counts
         if counts[0]:
-            zeros += np.count_nonzero(values.numpy() == 0)
-        if counts[_NONFINITE]:
-            array = values.numpy()
-            neginf += np.count_nonzero(array == -_INF)
-            values = torch.from_numpy(array[np.isfinite(array)])
-        if len(values):
-            low, high = values.aminmax()
-            running.add(values, low.item(), high.item())
+            zeros += np.count_nonzero(values == 0)
     if more_zeros:
         running.merge(more_zeros, 0.0, 0.0, 0.0, 0.0)
-        exponents[0] += more_zeros
+        bins[0] += more_zeros
     count = tensor.numel() + more_zeros
     mean, std, _, *rest = running.result()
-    row = [count, mean, std, *rest]
-    row += [number / max(1, count) for number in (zeros, exponents[_NONFINITE], neginf)]
-    row.append(exponents[:_LOW].sum() - zeros)
-    row += exponents[_LOW:_HIGH].reshape(-1, EDGE_STEP).sum(1).tolist()
-    row.append(exponents[_HIGH:_NONFINITE].sum())
-    return torch.from_numpy(np.array(row, float)).float()
+    fractions = [number / max(1, count) for number in (zeros, count - running.count, neginf)]
+    first, last, each = (_LOW + 1) // EDGE_STEP, (_HIGH + 1) // EDGE_STEP, bins.tolist()
+    histogram = [sum(each[:first]) - zeros, *each[first:last], sum(each[last:])]
+    return host_row([count, mean, std, *rest, *fractions, *histogram])
+
+
+def _count_bins_on_host(values: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Count finite values by (exponent + 1) // 2, which changes at each of the histogram's edges.
+
+    Counting is the slowest step, so the bins of two neighbors are counted as one 16-bit number.
+    """
+    codes = np.empty(len(values) + len(values) % 2, np.uint8)
+    codes[-1] = 0
+    np.right_shift(values.view(np.uint32), 23, out=codes[: len(values)], casting="unsafe")
+    codes += 1
+    codes //= 2
+    rows = int(codes.max()) + 1
+    pairs = torch.from_numpy(codes.view(np.int16)).bincount(minlength=256 * rows)
+    table = pairs.numpy().reshape(rows, 256)[:, :rows]
+    counts = np.zeros(_BIN_COUNT, np.int64)
+    counts[:rows] = table.sum(0) + table.sum(1)
+    counts[0] -= len(values) % 2
+    return counts
 
 
 def stats_on_device(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Tensor:
@@ -84,7 +103,8 @@ def stats_on_device(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Te
     return row
 
 
-def _of_stack(stack: Tensor, numel: int) -> Tensor:
+def stats_of_copies(stack: Tensor, numel: int) -> Tensor:
+    """Return the stats of each of a stack of small tensors."""
     rows = _count_rows(stack.reshape(-1, numel).float())
     rows[:, _FRACTIONS].div_(numel)
     return rows

@@ -2,64 +2,85 @@
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_tap._compat import torch_api
 from lightning_tap.capture.logs import LogQueue
+from lightning_tap.capture.moments import moments_of_copies
 from lightning_tap.capture.pieces import Partial
+from lightning_tap.capture.stats import stats_of_copies
 from lightning_tap.sink import RecordSink, StreamSink
+from lightning_tap.tensors.values import is_dense
 
 _MOST_ELEMENTS, _MOST_RECORDS = 1 << 20, 1024  # These bound the memory of what is waiting.
+_OF_COPIES = {"stats": stats_of_copies, "moments": moments_of_copies}
+
+_Key = tuple[Callable[[Tensor, int], Tensor], int, torch.Size, torch.dtype, torch.device]
+"""What the partial summaries of one batch have in common."""
+_Waiting = tuple[Tensor, "SummaryStream", tuple[int, int, int]]
+"""A partial summary's values, its stream, and its record's call, repeat and order."""
 
 
-class Destination(NamedTuple):
-    """Where a row of statistics goes."""
+class SummaryStream:
+    """A stream of `stats` or `moments`, whose records go through a queue."""
 
-    stream: StreamSink
-    is_logged: bool
-    on_error: Callable[[Exception], None]
+    __slots__ = ("_finish", "_queue", "is_logged", "on_error", "stream")
 
+    def __init__(
+        self,
+        queue: "SummaryQueue",
+        stream: StreamSink,
+        is_logged: bool,
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self.stream, self.is_logged, self.on_error = stream, is_logged, on_error
+        self._queue, self._finish = queue, _OF_COPIES[str(stream.spec.reduce)]
 
-class _Waiting(NamedTuple):
-    values: Tensor
-    destination: Destination
-    numbers: tuple[int, int, int]
-    """The record's call, repeat and order."""
+    def append(self, value: Any, call: int, repeat: int, scale: Tensor | None) -> bool:
+        """Take a small tensor like others that are waiting. For any other value, return False."""
+        if scale is not None or not is_dense(value) or torch_api.dispatch_mode_count():
+            return False
+        key = (self._finish, value.numel(), value.shape, value.dtype, value.device)
+        if key not in self._queue.batches:
+            return False
+        self._queue.add(key, value.detach().clone(), self, call, repeat)
+        return True
 
-
-_Batches = dict[tuple[Callable[[Tensor, int], Tensor], int, object], list[_Waiting]]
+    def append_partial(self, partial: Partial, call: int, repeat: int) -> None:
+        """Take a summary that has been started."""
+        values = partial.values
+        key = (partial.finish, partial.numel, values.shape, values.dtype, values.device)
+        self._queue.add(key, values, self, call, repeat)
 
 
 class SummaryQueue:
     """Holds partial summaries until the step ends. Their records keep their place in its order."""
 
     def __init__(self, sink: RecordSink, logs: LogQueue) -> None:
+        self.batches: dict[_Key, list[_Waiting]] = {}
         self._sink, self._logs = sink, logs
         self._lock = threading.RLock()  # Each GPU's backward pass has a thread of its own.
         self._in_step = False
-        self._batches: _Batches = {}
         self._elements = self._records = 0
 
     def begin_step(self) -> None:
         """Start to hold summaries back."""
         self._in_step = True
 
-    def add(self, partial: Partial, destination: Destination, call: int, repeat: int) -> None:
+    def add(self, key: _Key, values: Tensor, stream: SummaryStream, call: int, repeat: int) -> None:
         """Record a summary, now or later in the step."""
-        values = partial.values
-        waiting = _Waiting(values, destination, (call, repeat, self._sink.reserve_order()))
-        key = (partial.finish, partial.numel, (values.shape, values.dtype, values.device))
-        if not (self._in_step and _is_on_default_stream(values)):
+        waiting = values, stream, (call, repeat, self._sink.reserve_order())
+        # A tensor from another CUDA stream than the default might not be ready for the batch.
+        if not self._in_step or (values.is_cuda and torch_api.current_raw_stream(key[4].index)):
             return self._finish({key: [waiting]})
         with self._lock:
-            self._batches.setdefault(key, []).append(waiting)
+            self.batches.setdefault(key, []).append(waiting)
             self._elements += values.numel()
             self._records += 1
-            is_full = self._elements >= _MOST_ELEMENTS or self._records >= _MOST_RECORDS
-        if is_full:
+        if self._elements >= _MOST_ELEMENTS or self._records >= _MOST_RECORDS:
             self._finish(self._take())
         return None
 
@@ -69,32 +90,27 @@ class SummaryQueue:
         A step that an exception has ended may lack records, so a second error is not reported.
         """
         self._in_step = False
-        if self._batches:
+        if self.batches:
             with torch_api.disable_dispatch_modes():
                 self._finish(self._take(), ignores_errors=is_partial)
 
-    def _take(self) -> _Batches:
+    def _take(self) -> dict[_Key, list[_Waiting]]:
         with self._lock:
-            batches, self._batches, self._elements, self._records = self._batches, {}, 0, 0
+            batches, self.batches, self._elements, self._records = self.batches, {}, 0, 0
         return batches
 
-    def _finish(self, batches: _Batches, ignores_errors: bool = False) -> None:
-        for (finish, numel, _), batch in batches.items():
+    def _finish(self, batches: dict[_Key, list[_Waiting]], ignores_errors: bool = False) -> None:
+        for (finish, numel, *_), batch in batches.items():
             if not self._sink.is_open:
                 return
-            values, destinations, numbers = zip(*batch, strict=True)
+            values, targets, numbers = zip(*batch, strict=True)
             try:
                 rows = finish(torch.stack(values), numel)
-                self._sink.append_rows([each.stream for each in destinations], rows, numbers)
-                if any(each.is_logged for each in destinations):
-                    streams = [each.stream if each.is_logged else None for each in destinations]
-                    self._logs.add_rows(streams, rows, numbers)
+                self._sink.append_rows([target.stream for target in targets], rows, numbers)
+                if any(target.is_logged for target in targets):
+                    logged = [target.stream if target.is_logged else None for target in targets]
+                    self._logs.add_rows(logged, rows, numbers)
             except Exception as error:
                 if not ignores_errors:
-                    for destination in destinations:
-                        destination.on_error(error)
-
-
-def _is_on_default_stream(tensor: Tensor) -> bool:
-    """A tensor from another CUDA stream might not be ready when the batch is finished."""
-    return not tensor.is_cuda or not torch_api.current_raw_stream(tensor.device.index)
+                    for target in targets:
+                        target.on_error(error)

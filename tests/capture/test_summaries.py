@@ -1,5 +1,7 @@
 """How `stats` and `moments` are computed, against NumPy in float64."""
 
+import tracemalloc
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_tap.capture import moments, stats
+from lightning_tap.capture import moments, pieces, stats
 from lightning_tap.format.stats import SUMMARY_FIELDS
 from tests.support.stats import assert_moments, assert_stats
 
@@ -22,8 +24,7 @@ def test_any_values_in_pieces(values, piece):
     x = torch.tensor(values, dtype=torch.float32)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stats, "_DEVICE_PIECE", piece)
-        patch.setattr(stats, "HOST_PIECE", piece)
-        patch.setattr(moments, "HOST_PIECE", piece)
+        patch.setattr(pieces, "HOST_PIECE", piece)
         assert_stats(stats.stats_on_host(x, None, 0).numpy(), x.numpy())
         assert_stats(stats.stats_on_device(x, None, 0).numpy(), x.numpy())
         assert_moments(moments.moments_on_host(x, None, 0).numpy(), x.numpy())
@@ -109,7 +110,12 @@ def test_moments_take_few_ops_and_no_copy_on_a_device(dtype):
 
 @pytest.mark.parametrize("how", START)
 def test_temporaries_on_the_cpu_are_small(how):
-    x = (torch.randn(2048, 1024) + 100).bfloat16().T
+    x = (torch.randn(4096, 1024) + 100).bfloat16().T
+    tracemalloc.start()  # It sees NumPy's memory, and the profiler sees torch's.
+    START[how](x).result()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         START[how](x).result()
+    assert peak <= x.nbytes / 3
     assert 0 < max(event.self_cpu_memory_usage for event in profiler.events()) <= x.nbytes / 4
