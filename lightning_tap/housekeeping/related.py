@@ -57,13 +57,15 @@ class Companions:
         if not (candidates := self._candidates.get(name)):
             return set()
         found = {name + _SIZES, name + _MASK}
-        if self._reader.stream_name(name).kind == "state_dict":  # the parts of a tensor subclass
-            found |= {
-                other
-                for other in candidates
-                if other.startswith(f"{name}@") and not self._reader.parts(other)[0].info.reduce
-            }
         try:
+            if (
+                self._reader.stream_name(name).kind == "state_dict"
+            ):  # the parts of a tensor subclass
+                found |= {
+                    other
+                    for other in candidates
+                    if other.startswith(f"{name}@") and not self._reader.parts(other)[0].info.reduce
+                }
             if not all(part.info.torch_dtype for part in self._reader.parts(name)):
                 records = self._reader.scan(name)
                 for index in range(len(records)):

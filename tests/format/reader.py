@@ -43,6 +43,7 @@ class Reader:
             [self.group[f"_tap/attempt{n}-rank{r}"].attrs.asdict() for r in range(a["world_size"])]
             for n, a in enumerate(self.attempts)
         ]
+        self.removed = self.markers[0][0].get("extra", {}).get("removed", {})
         self.streams = defaultdict(lambda: defaultdict(dict))
         self.partial_steps, self.triggers = defaultdict(set), []
         for marker in (marker for markers in self.markers for marker in markers):
@@ -57,6 +58,8 @@ class Reader:
                 self.partial_steps[stage].add(step)
         for path, entry in marker["parts"].items():
             stage, name = stream_of(path, marker.get("extra", {}).get("names", {}))
+            if marker["attempt"] < self.removed.get(name, 0):
+                continue
             part, limit = self.group[path], self._limit(marker["attempt"], stage)
             assert set(part.attrs["requires"]) <= {"json", "shard", "sharding_indexed"}
             for row in rows_of(part, entry[0]):
@@ -104,6 +107,8 @@ class Reader:
             return array
 
         def referred(name):
+            if part.attrs["attempt"] < self.removed.get(name, 0):
+                return None
             other = next(iter(self.streams[name][key].values())).part
             own = part.attrs["layout"] == other.attrs["layout"] == "batch"
             return self.read(name, key, part.attrs["rank"] if own else None)

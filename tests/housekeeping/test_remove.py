@@ -59,6 +59,7 @@ def test_states_and_batches_come_without_what_was_removed(path, trained):
     kept = {key: value for key, value in seen["state"].items() if key[0] != "2"}
     assert_same_tree(run.state_dict(3), kept)
     assert_same_tree(run.batch(3), {"x": seen["batch"]["x"], "y": None})
+    assert Reader(path).read("train/structure/batch", (3, 0, 0))["y"] is None
     with pytest.raises(NotRecordedError, match="needs train/optimizer/0.weight.*was removed"):
         run.optimizer_state_dict(3)
     assert remove(path, "*/batch/*") == 0
@@ -123,6 +124,18 @@ def test_a_run_that_is_being_written_is_refused_and_the_name_can_be_used_again(
     assert (open_run(path)["x"].steps, open_run(path)["x"][:].tolist()) == ([2], [2])
 
 
+def test_names_that_differ_by_case_or_are_long_are_copied_and_removed(path):
+    names = ["x", "X", "y" * 300]
+    with DataSaver(path) as saver:
+        saver.save({name: torch.tensor([number]) for number, name in enumerate(names)})
+    copy = open_run(path).copy("copy.zarr", names[1:])
+    assert {name: copy[name][0] for name in copy} == {"X": 1, names[2]: 2}
+    assert remove(path, "X", "y*") == 0
+    assert sorted(each.name for each in path.iterdir()) == ["_tap", "x", "zarr.json"]
+    for each in (path, "copy.zarr"):
+        assert_sound(each)
+
+
 def test_what_a_link_points_to_is_kept(path):
     write_run(path, [{name: np.ones((1, 1, 2), np.float32) for name in "xy"}])
     (path / "x").rename("elsewhere")
@@ -156,6 +169,7 @@ def test_a_kill_at_any_point_leaves_all_of_the_streams_or_none(path, monkeypatch
         assert main(["verify", str(folder)]) == 0
         run = open_run(folder)
         outcomes.add(tuple(run.streams))
+        assert sorted(Reader(folder).streams) == run.streams
         assert all(run[name].read(0).tolist() == [[0], [1], [2]] for name in run)
         if is_appended_to and run.streams == ["y"]:
             with DataSaver(folder, mode="append") as saver:
