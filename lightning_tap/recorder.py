@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_tap.capture import compiled
+from lightning_tap.capture.dry_run.preview import Preview
 from lightning_tap.capture.logs import LogFunction
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
@@ -19,9 +20,10 @@ from lightning_tap.config.arguments import several
 from lightning_tap.config.settings import TapSettings, tap_settings
 from lightning_tap.config.values import STAGES
 from lightning_tap.config.yaml_file import load_keys
-from lightning_tap.errors import ConfigError, TapError
+from lightning_tap.dry_run import DryRun
+from lightning_tap.errors import ConfigError, TapError, warn
 from lightning_tap.format.index import UNKNOWN, Position
-from lightning_tap.recording import Recording, resume_info
+from lightning_tap.recording import SAVED_IN_A_WORKER, Recording, resume_info
 from lightning_tap.write.opening import new_run_id
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.stats import Stats
@@ -68,25 +70,24 @@ class Recorder:
         progress = Progress() if resume is None else Progress.from_dict(resume)
         if not (path := checked.path or progress.path):
             raise ConfigError("path is missing: write Recorder(model, 'run.zarr', ...)")
-        self._given = Optimization(
-            tuple(map(_unwrapped, several(optimizers))), several(schedulers), scaler
-        )
+        self._given = Optimization(tuple(several(optimizers)), several(schedulers), scaler)
         ranks = Ranks.detect() if distributed else Ranks()
         plan = Plan(model, checked.rules, STAGES, ranks.rank, ranks.world_size)
         plan.refuse_hidden_kinds(model)
-        if not all(isinstance(optimizer, Optimizer) for optimizer in self._given.optimizers):
+        if not all(hasattr(optimizer, "param_groups") for optimizer in self._given.optimizers):
             raise ConfigError(f"optimizers={optimizers!r:.60}: give a list of torch optimizers")
-        if not self._given.optimizers and (
-            needy := sorted(plan.kinds & {"param_grad", "update", "optimizer"})
-        ):
-            raise ConfigError(f"recording {needy[0]!r} needs the optimizer: add optimizers=[...]")
+        if not self._given.optimizers:
+            _refuse_kinds_of_optimizers(checked)
         origin = resume_info(progress, resume is not None, new_run_id())
         self._recording = Recording(
             path, checked, plan, ranks, progress, origin, STAGES, log or None
         )
         self._session = self._recording.session
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
-        self._closed = False
+        self._model, self._settings = model, checked
+        self._dry_run: DryRun | None = None
+        self._closed = self._has_planned = False
+        self._saved_in_worker: set[str] = set()
         try:
             self._recording.open(self._given, own_loop=True)
             self._handle = self._session.save_handle
@@ -111,6 +112,31 @@ class Recorder:
     def stats(self) -> Stats:
         """Bytes recorded and written, seconds waited, and peak memory."""
         return self._recording.writer.stats
+
+    def plan(self, batch: Any = None, *, steps: int = 1000) -> Preview:
+        """Print and return what would be recorded, from a dry run on a copy of the model.
+
+        Nothing is added to the run, and the model and the random state stay as they are.
+
+        Args:
+            batch: What the model's `forward` takes: a tensor, a tuple of arguments or a mapping
+                of keyword arguments. Without one there are no shapes.
+            steps: How many training batches to give the total for.
+
+        Returns:
+            The streams of each rule, with their shapes and sizes. Without rules, all layers.
+
+        Raises:
+            ConfigError: The model can't be copied, or does not take the batch.
+
+        Example:
+            >>> recorder.plan(next(iter(loader))).bytes_per_step
+        """
+        self._dry_run, self._has_planned = DryRun(self._settings, self), True
+        try:
+            return self._dry_run.preview(self._model, batch, steps)
+        finally:
+            self._dry_run = None
 
     @contextmanager
     def step(
@@ -160,20 +186,37 @@ class Recorder:
 
     def loss(self, loss: Any) -> None:
         """Give the step's loss, for the `loss` kind and for a flight recorder's triggers."""
-        self._require_step("loss")
-        self._session.record_loss(loss)
+        if not self._dry_run:
+            self._require_step("loss")
+            self._session.record_loss(loss)
 
-    def save(self, name: str, value: Any) -> None:
-        """Record a tensor, or any other value, in the stream `<stage>/custom/<name>`."""
+    def save(self, name: str, value: Any, *, grad: bool = False) -> None:
+        """Record a tensor, or any other value, in the stream `<stage>/custom/<name>`.
+
+        Args:
+            name: The last part of the stream's name.
+            value: A tensor, an array, a number, text, or lists and mappings of them.
+            grad: Record the gradient too, in `<stage>/custom_grad/<name>`.
+
+        Raises:
+            TapError: No step has begun yet, or the recorder is closed.
+        """
         if torch.compiler.is_compiling():
-            return compiled.trace_save(self._handle, name, value, False)
-        self._require_step("save")
-        self._session.save(name, value)
+            compiled.trace_save(self._handle, name, value, grad)
+        elif self._dry_run and self._dry_run.session:
+            self._dry_run.session.save(name, value, grad)
+        elif not self._recording.is_inherited:
+            self._require_step("save")
+            self._session.save(name, value, grad)
+        elif name not in self._saved_in_worker:
+            self._saved_in_worker.add(name)
+            warn(f"save({name!r}) {SAVED_IN_A_WORKER}")
 
     def trigger(self, reason: str = "manual") -> None:
         """Have the flight recorder write the steps around the one under way, or else the last."""
-        self._require_step("trigger")
-        self._session.trigger(reason)
+        if not self._dry_run:
+            self._require_step("trigger")
+            self._session.trigger(reason)
 
     def _require_step(self, method: str) -> None:
         if self._closed or not self._session.stage:
@@ -201,11 +244,20 @@ class Recorder:
 
     def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
         try:
-            self._closed = True
-            self._recording.close(failed=exception_type is not None)
+            was_open, self._closed, has_steps = not self._closed, True, self._batches != {}
+            self._recording.close(exception_type is not None, expects_records=has_steps)
         except BaseException:  # Ctrl-C may have come before closing began
             self._recording.close(failed=True)
             raise
+        if (
+            was_open
+            and self._settings.rules
+            and not (has_steps or exception_type or self._has_planned)
+        ):
+            warn(
+                "Nothing was recorded, since no step was entered: put each batch's forward pass, "
+                "backward pass and update inside `with recorder.step(batch):`"
+            )
 
 
 def _check_log(log: object, settings: TapSettings) -> None:
@@ -218,9 +270,10 @@ def _check_log(log: object, settings: TapSettings) -> None:
         raise ConfigError("log would get no numbers: add log: true to a rule that has reduce")
 
 
-def _unwrapped(optimizer: Any) -> Any:
-    """Return the optimizer inside Fabric's or Lightning's, which is the one that hooks get."""
-    classes = {cls.__name__ for cls in type(optimizer).__mro__}
-    return (
-        optimizer.optimizer if classes & {"_FabricOptimizer", "LightningOptimizer"} else optimizer
-    )
+def _refuse_kinds_of_optimizers(settings: TapSettings) -> None:
+    for rule in settings.rules:
+        kinds = ["optimizer", "update"]
+        if "train" in (rule.stages or STAGES):  # in other stages, backward alone gives gradients
+            kinds.append("param_grad")
+        if needy := sorted(set(rule.record).intersection(kinds)):
+            raise ConfigError(f"recording {needy[0]!r} needs the optimizer: add optimizers=[...]")

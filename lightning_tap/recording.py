@@ -1,5 +1,6 @@
 """A session and the writer that it records to: opened and closed together, by every adapter."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -13,7 +14,9 @@ from lightning_tap.capture.session import Session
 from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.config.values import STAGES
-from lightning_tap.format.attempts import SUPERSEDED_STAGES
+from lightning_tap.errors import warn
+from lightning_tap.format.attempts import SUPERSEDED_STAGES, read_root
+from lightning_tap.store import open_store, without_credentials
 from lightning_tap.write.opening import ResumeInfo
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.writer import Writer
@@ -21,6 +24,31 @@ from lightning_tap.write.writer import Writer
 _LONG_WAIT_SECONDS, _LONG_WAIT_SHARE = 1.0, 0.05
 _TRIGGERS_SHOWN = 10
 _PROJECT_AFTER_UPDATES = (3, 100, 3000)
+_RESTART_COUNTERS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+SAVED_IN_A_WORKER = (
+    "is not recorded: it was called in another process, such as a DataLoader's worker. Put the "
+    "value into the batch, and record that"
+)
+
+
+def was_requeued() -> bool:
+    """Say whether a scheduler has started this job again, perhaps before its first checkpoint."""
+    return any(os.environ.get(counter, "0") not in ("", "0") for counter in _RESTART_COUNTERS)
+
+
+def default_path(folder: str, settings: TapSettings, progress: Progress, ranks: Ranks) -> str:
+    """Choose the path of a tap that was given none. Every rank must call this."""
+    path = f"{str(folder).rstrip('/')}/{settings.name}.zarr"
+    if progress.path and ranks.rank == 0:
+        # A checkpoint keeps the path without the login that the folder's URL may have.
+        shown = without_credentials(path)
+        earlier = path if progress.path == shown else progress.path
+        if read_root(open_store(earlier, settings.storage_options)):
+            path = earlier
+        else:
+            warn(f"The run at {progress.path} is gone, so recording goes on in {shown}")
+    return str(ranks.broadcast(path))
 
 
 def resume_info(progress: Progress, resuming: bool, new_id: str) -> ResumeInfo:
@@ -51,15 +79,21 @@ class Recording:
         self._first_update = self.session.count("train")
         self._projections = list(_PROJECT_AFTER_UPDATES)
         self._opened_at: float | None = None
+        self._process = os.getpid()
 
-    def open(self, given: Optimization, own_loop: bool) -> None:
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that records."""
+        return os.getpid() != self._process
+
+    def open(self, given: Optimization, own_loop: bool, counts_updates: bool = True) -> None:
         """Open the run and hook the model. If this raises, the caller must still call `close`."""
         writer, progress = self.writer, self._progress
         writer.open()
         progress.path, progress.steps = writer.path, dict(writer.next_steps)
         progress.run_id, progress.attempt = writer.opening.run_id, writer.opening.attempt
         self.session.attach()
-        self.session.watch_training(given, own_loop)
+        self.session.watch_training(given, own_loop, counts_updates)
         if writer.verbose:
             self._print_start()
         self._opened_at = time.monotonic()
@@ -84,7 +118,7 @@ class Recording:
             if size := self.session.coverage.projected_bytes(self._first_update, updates, total):
                 self.writer.expect_bytes(size)
 
-    def close(self, failed: bool = False) -> None:
+    def close(self, failed: bool = False, expects_records: bool = True) -> None:
         """Unhook the model and commit. `failed` says that an exception is on its way."""
         try:
             self.session.close(failed)
@@ -102,7 +136,7 @@ class Recording:
             return
         if self.writer.verbose:
             self._print_end(time.monotonic() - opened_at)
-        if not failed:
+        if expects_records and not failed:
             self.session.warn_of_missing(resumed=self.writer.opening.attempt > 0)
 
     def _print_start(self) -> None:

@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -213,6 +214,31 @@ def test_the_state_of_a_grad_scaler():
     scaler.unscale_(optimizer)
     assert grad_scaler.has_unscaled(scaler, optimizer)
     assert grad_scaler.state_dict(scaler) == scaler.state_dict()
+
+
+def test_an_optimizer_that_skips_init_takes_no_hooks_and_a_global_hook_is_removed():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    assert modules.takes_hooks(optimizer)
+    assert not modules.takes_hooks(object.__new__(torch.optim.SGD))
+    register_optimizer_step_pre_hook(hook := lambda *_: pytest.fail("the hook ran"))
+    modules.remove_global_step_hook(hook)
+    optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*configure_optimizers.* returned `None`")
+def test_a_trainers_callback_hooks_are_seen_and_its_stand_in_is_no_optimizer(undo):
+    hooks, model, trainer = [], models.Model(), models.trainer(max_steps=1)
+    model.configure_optimizers, model.training_step = lambda: None, lambda batch: None
+    model.on_before_optimizer_step = lambda optimizer: None
+
+    def around(run, owner, hook, *args, **kwargs):
+        hooks.append((owner, hook))
+        run(owner, hook, *args, **kwargs)
+
+    lightning_api.patch_callback_hooks(undo, around)
+    trainer.fit(model, models.loader(4))
+    assert {(trainer, "on_train_batch_start"), (trainer, "on_before_optimizer_step")} < set(hooks)
+    assert (len(trainer.optimizers), lightning_api.real_optimizers(trainer)) == (1, ())
 
 
 def test_the_state_of_a_trainers_loops():

@@ -80,7 +80,12 @@ def test_the_examples_run(page, demo_run):
         if block.language == "yaml" and (named := re.match(r"# ([\w-]+\.yaml)\n", block.text)):
             Path(named[1]).write_text(block.text, encoding="utf-8")
         elif block.language == "python":
-            exec(compiled(page, block), namespace)
+            try:
+                exec(compiled(page, block), namespace)
+            except OSError as error:
+                if "from_pretrained" not in block.text:
+                    raise
+                pytest.skip(f"the model can't be had: {error}")
 
 
 @each(PAGES)

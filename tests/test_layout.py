@@ -12,21 +12,10 @@ from tests.support.checks import ROOT, run_python
 
 PACKAGE = ROOT / "lightning_tap"
 LAYERS = [
-    *(
-        "__main__",
-        "cli",
-        "demo",
-        "__init__",
-        "callback",
-        "huggingface",
-        "recorder",
-        "recording",
-        "huggingface",
-        "recorder",
-        "run",
-    ),
-    *("capture", "analysis", "housekeeping", "replay", "write", "read", "tensors", "sink"),
-    *("transfer", "format", "store", "config", "_compat", "cleanup", "bars", "errors"),
+    *("__main__", "cli", "demo", "__init__", "callback", "huggingface", "base_tap"),
+    *("recorder", "recording", "dry_run", "run", "capture", "analysis", "housekeeping"),
+    *("replay", "write", "read", "tensors", "sink", "transfer", "format"),
+    *("store", "config", "_compat", "cleanup", "bars", "errors"),
 ]
 
 

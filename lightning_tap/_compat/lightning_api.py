@@ -1,14 +1,29 @@
 """The private state of a Lightning Trainer's loops."""
 
+from importlib import import_module
 from typing import Any
 
 from lightning_tap._compat import needed_for
+from lightning_tap._compat.patching import Around, patch_method
+from lightning_tap.cleanup import UndoStack
 
 
 @needed_for("Recording from a Trainer", "lightning")
 def batches_done(trainer: Any) -> int:
     """Count the training batches that a resume would not run again."""
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+@needed_for("Recording from a Trainer", "lightning")
+def patch_callback_hooks(undo: UndoStack, around: Around) -> None:
+    """Wrap the call that runs one hook of all callbacks. It is given the trainer and the name."""
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        patch_method(undo, import_module(f"{package}.trainer.call"), "_call_callback_hooks", around)
+
+
+def real_optimizers(trainer: Any) -> tuple[Any, ...]:
+    """Return the optimizers, without the stand-in for a module that configures none."""
+    return tuple(each for each in trainer.optimizers if type(each).__name__ != "_MockOptimizer")
 
 
 @needed_for("Recording a step that takes dataloader_iter", "lightning")

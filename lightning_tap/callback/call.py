@@ -16,6 +16,15 @@ from lightning_tap.format.index import UNKNOWN, Position
 from lightning_tap.recording import Recording
 from lightning_tap.write.opening import ResumeInfo
 
+_HOOKS_TO_GET_FIRST = ("_batch_start", "_batch_end", "on_before_optimizer_step")
+_OWN_MODULES = ("lightning.", "pytorch_lightning.", "lightning_tap.")
+_CLOSING_HOOKS = {
+    "train": "on_train_end",
+    "val": "on_validation_end",
+    "test": "on_test_end",
+    "predict": "on_predict_end",
+}
+
 
 class TrainerCall:
     """Tells a session of a trainer's steps. Making it acquires nothing: `open` does."""
@@ -23,12 +32,13 @@ class TrainerCall:
     def __init__(
         self,
         trainer: Any,
+        tap: object,
         plan: Plan,
         settings: TapSettings,
         progress: Progress,
         origin: ResumeInfo,
     ) -> None:
-        self._trainer = trainer
+        self._trainer, self._tap = trainer, tap
         self._plan = plan
         self._stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
         path = trainers.run_path(trainer, settings, progress)
@@ -40,6 +50,7 @@ class TrainerCall:
         self._metrics = Metrics(trainer, settings.name, self.recording.writer)
         self._automatic = trainer.lightning_module.automatic_optimization
         self._fetching = trainers.fetching_stages(trainer, self._stages)
+        self._closing_hook = _CLOSING_HOOKS[self._stages[0]]
         self._started: set[str] = set()
         self._batch: list[Any] = []
         self._batches_done = 0
@@ -60,8 +71,37 @@ class TrainerCall:
         for stage in self._stages:
             method = trainers.STEP_METHODS[stage]
             patch_method(self._undo, trainer.strategy, method, self._around_step)
+        lightning_api.patch_callback_hooks(self._undo, self._around_callbacks)
         if not trainer.loggers and any(rule.settings.log for rule in self._plan.rules):
             warn("log: true has no effect, since the Trainer has no logger: give it one")
+
+    def _around_callbacks(
+        self, run: Callable[..., None], trainer: Any, hook: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Give the tap its turn first or last, wherever it stands among the callbacks."""
+        is_last = hook == self._closing_hook
+        if trainer is not self._trainer or not (is_last or hook.endswith(_HOOKS_TO_GET_FIRST)):
+            return run(trainer, hook, *args, **kwargs)
+        callbacks, tap = trainer.callbacks, self._tap
+        index = next((i for i, each in enumerate(callbacks) if each is tap), None)
+        if index is None:  # another callback passes the hooks on to it
+            run(trainer, hook, *args, **kwargs)
+        else:
+            if is_last:
+                self._let_others_read(hook, callbacks[index + 1 :])
+            try:
+                _move(callbacks, tap, len(callbacks) if is_last else 0)
+                run(trainer, hook, *args, **kwargs)
+            finally:
+                _move(callbacks, tap, index)
+        return self.session.watch_layers(True)
+
+    def _let_others_read(self, hook: str, later: list[Any]) -> None:
+        """Commit, if one of the user's callbacks was listed to find the run complete."""
+        methods = (getattr(callback, hook) for callback in later)
+        if not all(getattr(each, "__module__", "").startswith(_OWN_MODULES) for each in methods):
+            self.recording.writer.flush()
+            self._trainer.strategy.barrier()
 
     def _log(self, metrics: dict[str, float], global_step: int) -> None:
         for logger in self._trainer.loggers:
@@ -87,12 +127,14 @@ class TrainerCall:
             position = position._replace(batch_idx=UNKNOWN, dataloader_idx=UNKNOWN)
             batch, batch_idx = None, lightning_api.steps_in_pass(trainer)
         session.begin_step(stage, position, batch_idx)
+        session.watch_layers(False)  # until the other callbacks have had their turn
         self._batch = [batch]
 
     def _around_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.session.in_step:
             return step(*args, **kwargs)
         if self._batch:  # only the first time, since LBFGS runs the step again and again
+            self.session.watch_layers(True)
             self.session.before_forward(self._batch.pop(), trainers.optimization(self._trainer))
         outputs = step(*args, **kwargs)
         if self.session.stage != "predict" and (loss := trainers.loss_of(outputs)) is not None:
@@ -137,3 +179,8 @@ class TrainerCall:
         # A callback before this one may save or raise after the batch, in its on_train_batch_end.
         is_done = lightning_api.batches_done(self._trainer) > self._batches_done
         return is_done and self.session.stage == "train"
+
+
+def _move(callbacks: list[Any], tap: object, index: int) -> None:
+    others = [each for each in callbacks if each is not tap]
+    callbacks[:] = [*others[:index], tap, *others[index:]]

@@ -2,25 +2,20 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import lightning.pytorch
 import torch
 
+from lightning_tap.base_tap import BaseTap
 from lightning_tap.callback import trainers
 from lightning_tap.callback.call import TrainerCall
-from lightning_tap.callback.dry_run import DryRun
-from lightning_tap.capture import compiled
-from lightning_tap.capture.dry_run.preview import Preview
+from lightning_tap.callback.dry_run import TrainerDryRun
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
-from lightning_tap.config.settings import tap_settings
-from lightning_tap.config.yaml_file import load_keys
-from lightning_tap.errors import warn
+from lightning_tap.errors import ConfigError
 from lightning_tap.recording import resume_info
 from lightning_tap.store import resolve_path
-from lightning_tap.write.opening import new_run_id
-from lightning_tap.write.stats import Stats
 
 if TYPE_CHECKING:
     _Callback = lightning.pytorch.Callback
@@ -34,7 +29,7 @@ else:
 Names = str | int | list[str | int] | None
 
 
-class ActivationTap(_Callback):
+class ActivationTap(BaseTap, _Callback):
     """Records activations, gradients and states from a Trainer's batches to a Zarr run.
 
         Trainer(callbacks=[ActivationTap("run.zarr", layers="blocks.*.mlp")]).fit(model, loader)
@@ -50,6 +45,7 @@ class ActivationTap(_Callback):
         record: Kinds: input, output, input_grad, output_grad, param_grad, sample_grad_norm,
             update, state_dict, optimizer, rng, batch, loss, custom.
         tensors: Which tensors of a nested value: `first`, `all`, or paths.
+        parameters: all, or trainable to leave frozen parameters out of states and gradients.
         stages: Of train, val, test and predict; by default the loop that was called.
         every: Record every so many optimizer updates, or passes outside training.
         start: The first update or pass to record.
@@ -79,6 +75,8 @@ class ActivationTap(_Callback):
         storage_options: Passed to fsspec, for a URL.
     """
 
+    _dry_run_class = TrainerDryRun
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
@@ -88,6 +86,7 @@ class ActivationTap(_Callback):
         exclude: Names = None,
         record: str | list[str] | None = None,
         tensors: Names = None,
+        parameters: str | None = None,
         stages: str | list[str] | None = None,
         every: int | None = None,
         start: int | None = None,
@@ -116,86 +115,9 @@ class ActivationTap(_Callback):
         **unknown: Any,
     ) -> None:
         given = {k: v for k, v in locals().items() if k not in ("self", "unknown", "__class__")}
-        self._settings = tap_settings({**given, **unknown})
+        super().__init__({**given, **unknown})
         self._call: TrainerCall | None = None
-        self._dry_run: DryRun | None = None
-        self._begun = False
-        self._new_id = new_run_id()
-        self._progress = Progress()
         self._loaded: Progress | None = None
-        self._stats = Stats()
-        self._handle: torch.Tensor | None = None
-        self._warned: set[str] = set()
-
-    @classmethod
-    def from_yaml(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Make a tap from a file whose keys are this class's arguments. Keywords override them."""
-        return cls(**load_keys(file, overrides))
-
-    @property
-    def path(self) -> str | None:
-        """Where the run is; None while that is still for the trainer to say."""
-        return self._progress.path or self._settings.path
-
-    @property
-    def stats(self) -> Stats:
-        """Bytes recorded and written, seconds waited, and peak memory, of the latest call."""
-        return self._call.recording.writer.stats if self._call else self._stats
-
-    def plan(self, model: torch.nn.Module, batch: Any = None, *, steps: int = 1000) -> Preview:
-        """Print and return what would be recorded, from a dry run on a copy of the model.
-
-        Without rules, it lists the model's layers. Nothing is written.
-
-        Args:
-            model: A LightningModule, whose steps are run, or any module, whose `forward` is.
-            batch: One batch, as the DataLoader makes it. Without one there are no shapes.
-            steps: How many training batches to give the total for.
-        """
-        self._dry_run = DryRun(self._settings, self)
-        try:
-            preview = self._dry_run.preview(model, batch, steps)
-        finally:
-            self._dry_run = None
-        if not self._settings.quiet:
-            print(preview)
-        return preview
-
-    def save(self, name: str, value: Any) -> None:
-        """Record a tensor, or any other value, in the stream `<stage>/custom/<name>`."""
-        if torch.compiler.is_compiling():
-            return compiled.trace_save(self._handle, name, value, False)
-        if self._dry_run and self._dry_run.session:
-            self._dry_run.session.save(name, value, False)
-        elif self._call and self._call.session.stage:
-            self._call.session.save(name, value)
-        elif self._call:
-            if not self._call.is_sanity_check:
-                self._warn_once(f"save({name!r}) is not recorded: it came before the first step")
-        elif self._begun:
-            self._warn_once(
-                f"save({name!r}) is not recorded: no rule has this loop among its stages"
-            )
-        return None
-
-    def trigger(self, reason: str = "manual") -> None:
-        """Have the flight recorder write the steps around the one under way, or else the last."""
-        if self._dry_run:
-            return
-        if not self._call:
-            self._warn_once("trigger() writes nothing: this tap is not recording now")
-        elif not self._call.is_sanity_check:
-            self._call.session.trigger(reason)
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
-
-    def flush(self) -> None:
-        """Return once all finished steps are committed, so that readers see them."""
-        if self._call:
-            self._call.recording.writer.flush()
 
     @property
     def state_key(self) -> str:
@@ -209,18 +131,29 @@ class ActivationTap(_Callback):
         self._loaded = Progress.from_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy, such as one inside a copy of the model, records nothing into this call's run.
-        return {**vars(self), "_call": None, "_begun": False, "_handle": None}
+        return {**super().__getstate__(), "_call": None}
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse transformers' Trainer, which is the only one to call this."""
+        raise ConfigError(
+            "ActivationTap is for Lightning's Trainer. For transformers' Trainer, use TapCallback "
+            "with the same keys: from lightning_tap.huggingface import TapCallback"
+        )
+
+    on_train_begin = on_prediction_step = on_init_end
+
+    def _is_sanity_check(self) -> bool:
+        return bool(self._call and self._call.is_sanity_check)
 
     def _begin(self, trainer: Any, pl_module: Any) -> None:
         """Start at the first loop: only then are the model and the checkpoint in place."""
-        if self._begun:
+        if self._in_loop:
             return
-        self._begun, self._warned = True, set()
+        self._in_loop = True
         stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
         rules = self._settings.rules
         plan = Plan(pl_module, rules, stages[:1], trainer.global_rank, trainer.world_size)
-        if rules and not any(set(rule.stages) & set(stages) for rule in plan.rules):
+        if not plan.holds_in(stages):
             return
         plan.refuse_hidden_kinds(pl_module, trainer.strategy)
         if path := self._settings.path:  # for good, so that a later chdir starts no second run
@@ -228,8 +161,8 @@ class ActivationTap(_Callback):
         progress, resuming = trainers.starting_point(trainer, self._progress, self._loaded)
         origin = resume_info(progress, resuming, self._new_id)
         # If opening raises, the trainer calls on_exception, which undoes what was done by then.
-        self._call = TrainerCall(trainer, plan, self._settings, progress, origin)
-        self._progress = progress
+        self._call = TrainerCall(trainer, self, plan, self._settings, progress, origin)
+        self._recording, self._progress = self._call.recording, progress
         self._call.open()
         self._handle = self._call.session.save_handle
 
@@ -239,13 +172,13 @@ class ActivationTap(_Callback):
             try:
                 call.close(failed)
             finally:
-                self._stats = call.recording.writer.stats
                 if failed:
                     self._forget_call()
         self._forget_call()
 
     def _forget_call(self) -> None:
-        self._call, self._handle, self._begun, self._loaded = None, None, False, None
+        self._leave_loop()
+        self._call = self._loaded = None
 
     def _begin_step(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
         if self._call:

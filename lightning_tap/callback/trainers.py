@@ -1,7 +1,6 @@
 """Reading from a Lightning Trainer what a recording needs to know."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,13 @@ from typing import Any
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_tap._compat.lightning_api import batches_done
+from lightning_tap._compat.lightning_api import batches_done, real_optimizers
 from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import warn
-from lightning_tap.format.attempts import read_root
-from lightning_tap.store import open_store, without_credentials
+from lightning_tap.recording import default_path, was_requeued
 from lightning_tap.write.ranks import Ranks
 
 STAGES_OF_CALL = {
@@ -33,7 +31,6 @@ STEP_METHODS = {
 }
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-_RESTART_COUNTERS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
 def ranks(trainer: Any) -> Ranks:
@@ -46,7 +43,7 @@ def optimization(trainer: Any) -> Optimization:
     """Return the trainer's optimizers, schedulers and scaler as they are now."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    return Optimization(tuple(trainer.optimizers), schedulers, scaler)
+    return Optimization(real_optimizers(trainer), schedulers, scaler)
 
 
 def loss_of(outputs: Any) -> Any:
@@ -79,14 +76,7 @@ def starting_point(trainer: Any, own: Progress, loaded: Progress | None) -> tupl
     progress = own if own.run_id or not loaded else loaded
     if fitting and not trainer.global_step:
         progress.counts["train"] = 0
-    if fitting and not progress.run_id and _was_requeued():
-        return progress, True
-    return progress, False
-
-
-def _was_requeued() -> bool:
-    """Say whether a scheduler has started this job again, perhaps before its first checkpoint."""
-    return any(os.environ.get(counter, "0") not in ("", "0") for counter in _RESTART_COUNTERS)
+    return progress, fitting and not progress.run_id and was_requeued()
 
 
 def _progress_without_tap(trainer: Any) -> Progress:
@@ -118,16 +108,7 @@ def run_path(trainer: Any, settings: TapSettings, progress: Progress) -> str:
     if settings.path:
         return settings.path
     folder = str(trainer.log_dir or trainer.default_root_dir)  # a collective
-    path = f"{folder.rstrip('/')}/{settings.name}.zarr"
-    if progress.path and trainer.global_rank == 0:
-        # A checkpoint keeps the path without the login that the log directory's URL may have.
-        shown = without_credentials(path)
-        earlier = path if progress.path == shown else progress.path
-        if read_root(open_store(earlier, settings.storage_options)):
-            path = earlier
-        else:
-            warn(f"The run at {progress.path} is gone, so recording goes on in {shown}")
-    return str(trainer.strategy.broadcast(path))
+    return default_path(folder, settings, progress, ranks(trainer))
 
 
 def warn_of_shuffling(trainer: Any, plan: Plan, stage: str) -> None:

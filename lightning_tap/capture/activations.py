@@ -24,6 +24,7 @@ SAVED = "custom"
 """The side of a value given to `save`, whose calls are numbered as a layer's are."""
 SAVED_WITH_GRADIENT = "custom_grad"
 
+_NOT_REACHED = "no backward pass reached the tensor in its step"
 _UNKNOWN_CALL = (
     "it is unknown which of the layer's calls in this step a gradient belongs to. If checkpoints "
     "are nested, pass use_reentrant=False; else call the layer from one thread"
@@ -103,6 +104,8 @@ class Activations:
 
     def on_save(self, path: str, side: str, value: Any, site: Site | None = None) -> None:
         """Take one leaf of a value of the user's. A backward hook may save, too."""
+        if not isinstance(value, Tensor):
+            side = SAVED
         values, gradients = self._picks.get((path, side, ())) or self._pick_saved(path, side)
         in_backward = backward_pass_id() != -1
         if (
@@ -122,9 +125,8 @@ class Activations:
             call = calls.number_in_graph(site, "", is_recompute)
         for _, route in values:
             route.record(value, call or 0)
-        if isinstance(value, Tensor):
-            for _, route in gradients:
-                self._watch(route, value, call, is_recompute, site is not None)
+        for _, route in gradients:
+            self._watch(route, value, call, is_recompute, site is not None)
 
     def on_compiled_forward(
         self,
@@ -199,8 +201,7 @@ class Activations:
             self._coverage.note_skip_reason(self._router.name(kind, name), found)
         if picks and kind.endswith("_grad"):
             for name in (*picks, layer):
-                reason = "no backward pass reached the tensor in its step"
-                self._coverage.note_skip_reason(self._router.name(kind, name), reason)
+                self._coverage.note_skip_reason(self._router.name(kind, name), _NOT_REACHED)
         return list(picks.values())
 
     def _pick_saved(self, path: str, side: str) -> tuple[_Picks, _Picks]:
@@ -213,6 +214,8 @@ class Activations:
             return [(0, self._router.route(kind, path + (r.suffix if r else ""), r)) for r in rules]
 
         picks = routes(SAVED), routes(side) if side == SAVED_WITH_GRADIENT else []
+        for _, route in picks[1]:
+            self._coverage.note_skip_reason(route.name, _NOT_REACHED)
         self._picks[path, side, ()] = picks
         return picks
 

@@ -3,18 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from torch import nn
+
 from lightning_tap.capture import schedule
 from lightning_tap.capture.layers import ROOT, Layers
-from lightning_tap.capture.plan import ActiveRules, Plan, ResolvedRule
-from lightning_tap.config.settings import ACTIVATION_KINDS
+from lightning_tap.capture.plan import ActiveRules, Plan, ResolvedRule, is_frozen
+from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, TRAINING_KINDS
 from lightning_tap.errors import warn
 from lightning_tap.format.names import StreamName
 from lightning_tap.sink import StreamSink
 
 _NAMES_SHOWN = 12
 _REASONS = {
-    "param_grad": "it had no gradient when an optimizer of it stepped: is it frozen, or unused?",
-    "update": "no optimizer of it stepped in a due step: is it frozen?",
+    "param_grad": (
+        "it had no gradient when an optimizer stepped, or after a backward pass outside training. "
+        "Either it is unused, or no given optimizer has it, or a hook clears its gradient"
+    ),
+    "update": "no optimizer of it stepped in a due step",
     "sample_grad_norm": "no backward pass in a due step reached a parameter that it can cover",
     "state_dict": "the layers have no parameters or buffers",
     "optimizer": "no optimizer had state for the layers' parameters",
@@ -82,7 +87,9 @@ class Coverage:
         by_reason: dict[str, dict[str, None]] = defaultdict(dict)
         for name, reason in self._expected(stages, resumed):
             if name not in recorded:
-                by_reason[self._skip_reasons.get(name, reason)][str(name)] = None
+                if name in self._skip_reasons:
+                    reason = self._skip_reasons[name] + self._attention_hint(name)
+                by_reason[reason][str(name)] = None
         for reason, names in by_reason.items():
             shown = ", ".join(list(names)[:_NAMES_SHOWN])
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
@@ -107,9 +114,45 @@ class Coverage:
                 else:
                     continue
                 for kind in rule.settings.record:
-                    reason = general or _REASONS.get(kind, _NEVER_CALLED)
+                    is_default = stage != "train" and "train" in ran and not rule.settings.stages
+                    if is_default and kind in TRAINING_KINDS:
+                        continue
+                    reason = general or self._likeliest_reason(rule, kind)
                     for name in self._names(rule, kind):
                         yield StreamName(stage, kind, name), reason
+        for name in self._skip_reasons:
+            if name.kind == "custom_grad":
+                yield name, ""
+
+    def _likeliest_reason(self, rule: ResolvedRule, kind: str) -> str:
+        if kind in PARAMETER_KINDS and (parameters := self._parameters(rule)):
+            is_wanted = kind in ("param_grad", "update") or rule.settings.parameters == "trainable"
+            if is_wanted and all(map(is_frozen, parameters)):
+                return "all parameters of the layers are frozen"
+        return _REASONS.get(kind, _NEVER_CALLED)
+
+    def _parameters(self, rule: ResolvedRule) -> dict[object, str]:
+        """Return the parameters in a rule's layers, each with its first name."""
+        first_names: dict[object, str] = {}
+        for name, parameter in self._plan.layers.parameters():
+            if rule.selection.covers(name):
+                first_names.setdefault(parameter, name)
+        return first_names
+
+    def _attention_hint(self, stream: StreamName) -> str:
+        """Say how to get attention weights, if that is what a stream without records was for."""
+        layer, _, path = stream.name.partition("@")
+        module = self._plan.layers.by_name.get("" if layer == ROOT else layer)
+        is_second = path == "1" and "Attention" in type(module).__name__
+        if not (stream.kind.startswith("output") and (is_second or "attentions" in path)):
+            return ""
+        if isinstance(module, nn.MultiheadAttention):
+            return ". It returns attention weights only if it is called with need_weights=True"
+        return (
+            ". SDPA and flash attention return no attention weights: load the model with "
+            "attn_implementation='eager'"
+            + ("" if is_second else ", and pass output_attentions=True")
+        )
 
     def _names(self, rule: ResolvedRule, kind: str) -> Sequence[str]:
         if kind in ACTIVATION_KINDS:
@@ -123,11 +166,8 @@ class Coverage:
             return []
         if kind not in ("param_grad", "update"):
             return ["*"]
-        first_names: dict[object, str] = {}
-        for name, parameter in self._plan.layers.parameters():
-            if rule.selection.covers(name):
-                first_names.setdefault(parameter, name)
-        return list(first_names.values()) or ["*"]
+        named = self._parameters(rule)
+        return [name for p, name in named.items() if not is_frozen(p)] or [*named.values()] or ["*"]
 
     def _warn_of_replaced_layers(self) -> None:
         plan, now = self._plan, Layers(self._plan.layers.root).by_name

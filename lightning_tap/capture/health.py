@@ -15,7 +15,7 @@ def loss_number(loss: Any) -> Tensor | None:
     """Return a loss as one number, or None if it is no tensor and no number."""
     if not isinstance(loss, Tensor):
         return torch.tensor(float(loss), device="cpu") if isinstance(loss, int | float) else None
-    values = _plain(loss)
+    values = local_values(loss)
     return values.float().mean() if values.numel() else None
 
 
@@ -23,7 +23,7 @@ def gradient_numbers(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
     """Yield, for each device, a number that is finite if the gradients there are."""
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for parameter in parameters:
-        if parameter.grad is not None and (gradient := _plain(parameter.grad)).numel():
+        if parameter.grad is not None and (gradient := local_values(parameter.grad)).numel():
             by_device[gradient.device].append(gradient)
     for device, gradients in by_device.items():
         if device.type == "cpu":  # there a sum is several times as fast as the largest magnitude
@@ -33,7 +33,7 @@ def gradient_numbers(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
         yield torch.stack(numbers).mul_(0).sum()
 
 
-def _plain(tensor: Any) -> Tensor:
+def local_values(tensor: Any) -> Tensor:
     """Return this rank's values as a dense, real tensor."""
     tensor = tensor.detach()
     tensor = tensor.to_local() if hasattr(tensor, "placements") else tensor

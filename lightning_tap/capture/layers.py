@@ -97,7 +97,7 @@ class Layers:
             deeper = [n for n in self.by_name if re.fullmatch(glob_regex(f"**.{pattern}"), n)]
             hint = f"; or write {'**.' + pattern!r}, which matches {deeper[0]!r}" if deeper else ""
             raise ConfigError(
-                f"{key}={pattern!r} matches no layer of {type(self.root).__name__}. "
+                f"{key}={_quoted(pattern)} matches no layer of {type(self.root).__name__}. "
                 f"The nearest are {nearest(pattern, sorted(choices), 5)}{hint}"
             )
         return found
@@ -110,6 +110,7 @@ class Selection:
     names: tuple[str, ...]
     included: frozenset[str]
     excluded: frozenset[str]
+    patterns: tuple[str, ...]
 
     @classmethod
     def of(cls, layers: Layers, patterns: Sequence[str], exclude: Sequence[str]) -> "Selection":
@@ -118,11 +119,12 @@ class Selection:
         excluded = {name for pattern in exclude for name in layers.match(pattern, "exclude")}
         if matched and matched <= excluded:
             raise ConfigError(
-                f"exclude={list(exclude)} removes all that layers={list(patterns)} matches: "
+                f"exclude=[{', '.join(map(_quoted, exclude))}] removes all that "
+                f"layers=[{', '.join(map(_quoted, patterns))}] matches: "
                 "exclude less, or drop the rule"
             )
         names = tuple(name for name in layers.by_name if name in matched and name not in excluded)
-        return cls(names, frozenset(names), frozenset(excluded))
+        return cls(names, frozenset(names), frozenset(excluded), tuple(patterns))
 
     def callable_layers(self, layers: Layers) -> list[str]:
         """Name the layers that can be called, each once, however many names it has."""
@@ -139,7 +141,7 @@ class Selection:
                 first_names.setdefault(id(module), name)
         if not first_names:
             raise ConfigError(
-                f"layers={self.names[0]!r} is a container, which is never called: "
+                f"layers={_quoted(self.patterns[0])} is a container, which is never called: "
                 f"write {self.names[0] + '.*'!r} for the layers in it"
             )
         return list(first_names.values())
@@ -151,6 +153,11 @@ class Selection:
             if key in self.excluded or key in self.included:
                 return key in self.included
         return False
+
+
+def _quoted(pattern: str) -> str:
+    """Quote a pattern as it was written. `repr` would double a regular expression's backslashes."""
+    return f"'{pattern}'"
 
 
 def _has_forward(module: nn.Module) -> bool:

@@ -55,9 +55,17 @@ class ResolvedRule:
             if wanted == _ALL or any(_within(path, prefix) for prefix in wanted):
                 yield index, f"@{path}"
 
+    def covers(self, key: str, value: object) -> bool:
+        """Say whether the rule selects a parameter or a buffer."""
+        if self.settings.parameters == "trainable" and is_frozen(value):
+            return False
+        return self.selection.covers(key)
+
     def describe(self) -> str:
         """Put in words when the rule records, and what happens to its tensors."""
         settings, words = self.settings, [schedule.describe(self.settings)]
+        if settings.parameters == "trainable":
+            words.append("trainable parameters only")
         if settings.reduce:
             words.append(f"reduced by {settings.reduce.text}")
         if settings.log:
@@ -145,6 +153,10 @@ class Plan:
             self._active[rules] = index_rules(rules)
         return self._active[rules]
 
+    def holds_in(self, stages: Collection[str]) -> bool:
+        """Say whether any of the stages has something to record. With no rules, `save` has."""
+        return not self.rules or any(set(rule.stages) & set(stages) for rule in self.rules)
+
     def windows(self) -> list[Window]:
         """List the flight recorder's windows on this rank."""
         given = (rule.settings.window for rule in self.rules if rule.on_this_rank)
@@ -159,8 +171,8 @@ class Plan:
 
         A rule that names no stage counts for those that have begun: the others may never come.
         """
-        keys = [name for name, _ in self.layers.parameters()]
-        buffers = [self.layers.plain_key(name) for name, _ in self.layers.root.named_buffers()]
+        parameters = self.layers.parameters()
+        buffers = [(self.layers.plain_key(k), v) for k, v in self.layers.root.named_buffers()]
         count = 0
         for rule in self.rules:
             in_stage = 0
@@ -169,8 +181,8 @@ class Plan:
                     paths = 3 if rule.tensors(kind) == _ALL else len(rule.tensors(kind))
                     in_stage += len(rule.hooked) * paths
                 elif kind in PARAMETER_KINDS:
-                    names = keys + buffers if kind == "state_dict" else keys
-                    covered = map(rule.selection.covers, names)
+                    named = [*parameters, *buffers] if kind == "state_dict" else parameters
+                    covered = (rule.covers(key, value) for key, value in named)
                     in_stage += 1 + sum(covered) * (2 if kind == "optimizer" else 1)
                 elif kind == "sample_grad_norm":
                     in_stage += 1 + len(rule.selection.names)
@@ -265,10 +277,8 @@ class Plan:
 
     def _shared_name(self, one: ResolvedRule, other: ResolvedRule, kind: str) -> str | None:
         if kind in PARAMETER_KINDS:
-            keys = (name for name, _ in self.layers.parameters())
-            return next(
-                (k for k in keys if one.selection.covers(k) and other.selection.covers(k)), None
-            )
+            named = self.layers.parameters()
+            return next((k for k, v in named if one.covers(k, v) and other.covers(k, v)), None)
         if kind == "sample_grad_norm":
             return next((name for name in one.layer_names if name in other.layer_names), None)
         ours, theirs = one.paths(kind), other.paths(kind)
@@ -300,6 +310,11 @@ def index_rules(rules: Sequence[ResolvedRule]) -> ActiveRules:
                 for name in rule.hooked:
                     by_layer[name].setdefault(kind, []).append(rule)
     return ActiveRules(tuple(rules), dict(by_kind), dict(by_layer))
+
+
+def is_frozen(value: object) -> bool:
+    """Tell a parameter that is not trained. A buffer is none."""
+    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
 def _within(path: str, prefix: str) -> bool:

@@ -26,6 +26,8 @@ class LossScale:
         """The scaler that was last used."""
         self.running: dict[torch.device, Tensor] = {}
         """The scale of the backward pass that is running, by device; empty if it has none."""
+        self.latest: Tensor | None = None
+        """The scale of the latest scaled pass, which is kept after that has ended."""
         self._router = router
 
     def watch(self, undo: UndoStack, scaler_class: type[GradScaler]) -> None:
@@ -59,7 +61,7 @@ class LossScale:
             factor = live.clone()
 
             def start(_: Tensor) -> None:
-                self.running = {factor.device: factor}
+                self.running, self.latest = {factor.device: factor}, factor
                 torch_api.after_backward(self.end_step)
 
             for _, loss in nesting.tensors(scaled):

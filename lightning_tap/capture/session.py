@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_tap._compat import torch_api
+from lightning_tap._compat import CompatibilityError, torch_api
 from lightning_tap.capture import batches, compiled, graphs, health, hooks
 from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activations
 from lightning_tap.capture.coverage import Coverage
@@ -21,7 +22,14 @@ from lightning_tap.capture.sample_ids import SampleIdRecorder
 from lightning_tap.capture.sample_norms.tracker import SampleNorms
 from lightning_tap.capture.scaling import LossScale, left_in_gradients
 from lightning_tap.capture.states import States
-from lightning_tap.capture.updates import Optimization, Unclipped, UpdateWatcher, parameters_of
+from lightning_tap.capture.unstepped import UnsteppedGradients, WeightProbe
+from lightning_tap.capture.updates import (
+    Optimization,
+    Unclipped,
+    UpdateWatcher,
+    parameters_of,
+    without_forwarders,
+)
 from lightning_tap.capture.weight_changes import WeightChanges
 from lightning_tap.cleanup import UndoStack
 from lightning_tap.errors import ConfigError, warn
@@ -66,11 +74,13 @@ class Session:
         self._ids = None if sample_id is None else SampleIdRecorder(sample_id, router)
         self._id_stages = {stage for rule in plan.rules for stage in rule.stages} or {"train"}
         self._updates: UpdateWatcher | None = None
+        self._unstepped = UnsteppedGradients(self._scale, self._wanted, self._record_gradients)
+        self._probe: WeightProbe | None = None
         self._undo = UndoStack()
         windowed = [rule for rule in plan.rules if rule.settings.window and rule.on_this_rank]
         self._window_stages = {stage for rule in windowed for stage in rule.stages}
         self._begun_stages: set[str] = set()
-        self._counts_steps = False
+        self._counts_steps = self._watches_backward = False
         self._next_update = progress.counts.get("train", 0)
         """The count of the next training step, which is one more once an optimizer has stepped."""
         self._state_counts: dict[str, int] = {}
@@ -100,22 +110,45 @@ class Session:
         if by_layer:
             compiled.forget_graphs()
         if plan.kinds & _ACTIVATION_GRADIENTS:
-            torch_api.require("next_node_number", "current_node", "view_base", "version")
-            graphs.watch_backward(undo, self.activations.gradients.on_backward)
+            self._watch_backward()
+        else:  # for save(grad=True), which in compiled code can't ask for it
+            with suppress(CompatibilityError):
+                self._watch_backward()
 
-    def watch_training(self, given: Optimization, own_loop: bool) -> None:
-        """Follow the loss scale and, in a loop that the user wrote, the optimizers' updates."""
+    def _watch_backward(self) -> None:
+        if not self._watches_backward:
+            torch_api.require("next_node_number", "current_node", "view_base", "version")
+            graphs.watch_backward(self._undo, self.activations.gradients.on_backward)
+            self._watches_backward = True
+
+    def watch_training(
+        self, given: Optimization, own_loop: bool, counts_updates: bool = True
+    ) -> None:
+        """Follow the loss scale and the gradients.
+
+        Args:
+            own_loop: Nothing will call `before_update`, so the optimizers must be watched.
+            counts_updates: In such a loop, nothing will call `set_count` either.
+        """
+        undo, kinds = self._undo, self._plan.kinds
+        optimizers = [without_forwarders(optimizer) for optimizer in given.optimizers]
         scaler_class = type(given.scaler) if given.scaler else GradScaler
-        if self._plan.kinds & {*_ACTIVATION_GRADIENTS, "param_grad", "sample_grad_norm"}:
-            self._scale.watch(self._undo, scaler_class)
-        if "update" in self._plan.kinds:
-            self._changes.attach(self._undo, given.optimizers)
-        self._counts_steps = not given.optimizers
-        if own_loop and given.optimizers:
+        self._scale.watch(undo, scaler_class)  # whatever the kinds, since `save` may want gradients
+        if "update" in kinds:
+            self._changes.attach(undo, optimizers)
+        if "param_grad" in kinds:
+            self._unstepped.attach(undo, optimizers)
+        self._counts_steps = not optimizers
+        if own_loop and optimizers:
             self._updates = UpdateWatcher(
-                given.optimizers, self._router, self._scale, self._wanted, self.before_update
+                optimizers, self._router, self._scale, self._wanted, self.before_update
             )
-            self._updates.attach(self._undo, scaler_class, "param_grad" in self._plan.kinds)
+            self._updates.attach(undo, scaler_class, "param_grad" in kinds)
+            self._probe = WeightProbe(self._sink, optimizers) if counts_updates else None
+
+    def watch_layers(self, is_on: bool) -> None:
+        """Within a step, stop or go on recording the calls of layers."""
+        self.activations.layers = self._active.by_layer if is_on and self.in_step else {}
 
     def _wanted(self) -> Collection[Tensor]:
         rules = self._active.by_kind.get("param_grad")
@@ -159,6 +192,8 @@ class Session:
         self._states.begin_step()
         if self._updates:
             self._updates.forget()
+        self._unstepped.expects_update = stage == "train" and not self._counts_steps
+        self._unstepped.has_recorded = False
         self._logs.begin_step(position.global_step)
         self.in_step = True
         self._router.summaries.begin_step()
@@ -168,6 +203,9 @@ class Session:
     def before_forward(self, batch: Any, given: Optimization) -> None:
         """Record what the step starts from: its batch and, once in an update or pass, the state."""
         active, count = self._active, self._progress.counts.get(self.stage, 0)
+        if probe := self._running_probe():
+            with self._router.device_errors():
+                probe.begin_step()
         id_count = self._ids.record(batch) if self._ids and self.stage in self._id_stages else None
         self._norms.note_batch(batch, id_count)
         batches.record_batch(self._router, self.coverage, active, batch)
@@ -209,6 +247,8 @@ class Session:
         if not isinstance(name, str):
             raise ConfigError(f"save takes a name first, not {name!r:.40}: write save('x', x)")
         if "custom" in self._active.by_kind or "custom" not in self._plan.kinds:
+            if grad:
+                self._watch_backward()
             for path, leaf in nesting.leaves(value, name):
                 self.activations.on_save(path, SAVED_WITH_GRADIENT if grad else SAVED, leaf)
 
@@ -220,18 +260,49 @@ class Session:
     ) -> None:
         """Record the gradients that an optimizer is about to use, and count the update."""
         self._count_update()
+        self._counts_steps = False
+        if self._probe:
+            self._probe.note_update()
         if not self._sink.is_open:
             return
+        if "param_grad" in self._active.by_kind and not self._unstepped.has_recorded:
+            scale = left_in_gradients(scaler, optimizer)
+            self._record_gradients(parameters_of(optimizer), scale, unclipped)
         with self._router.device_errors():
-            for rules in self._active.variants("param_grad"):
-                scale = left_in_gradients(scaler, optimizer)
-                self._states.record_gradients(rules, optimizer, scale, unclipped)
             self._changes.before_update(self._active.variants("update"), optimizer)
             if scaler and scaler.is_enabled():
                 self._sink.note_loss_scale()
             elif self.stage in self._window_stages:
                 for number in health.gradient_numbers(parameters_of(optimizer)):
                     self._sink.watch(number, is_loss=False)
+
+    def _record_gradients(
+        self,
+        parameters: Sequence[Tensor],
+        scale: Tensor | None,
+        unclipped: Mapping[Tensor, Unclipped] | None = None,
+    ) -> None:
+        with self._router.device_errors():
+            for rules in self._active.variants("param_grad"):
+                self._states.record_gradients(rules, parameters, scale, unclipped or {})
+
+    def _running_probe(self) -> WeightProbe | None:
+        is_needed = self.stage == "train" and not self._counts_steps and self._sink.is_open
+        return self._probe if is_needed else None
+
+    def _notice_updates_by_hand(self) -> None:
+        """Have schedules count steps if the weights change while no optimizer steps."""
+        if not (probe := self._running_probe()):
+            return
+        with self._router.device_errors():
+            probe.end_step()
+        if probe.has_changed():
+            self._counts_steps = True
+            self._next_update += probe.steps_since_update
+            warn(
+                "The weights change without a step() of the optimizers, so schedules count steps "
+                "instead of updates. If another optimizer makes the updates, give that one too"
+            )
 
     def _count_update(self) -> None:
         self._next_update = self._progress.counts.get("train", 0) + 1
@@ -262,7 +333,9 @@ class Session:
         finally:
             self._sink.end_step(self._is_partial)
         self._is_ending = False
+        self._unstepped.expects_update = True
         if not self._is_partial:
+            self._notice_updates_by_hand()
             self.report_arrivals()
 
     def report_arrivals(self, is_last: bool = False) -> None:

@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lightning_tap._compat import grad_scaler
 from lightning_tap._compat.containers import state_metadata
@@ -21,7 +20,7 @@ from lightning_tap._compat.modules import remove_hook
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.hooks import Hook
 from lightning_tap.capture.layers import Layers
-from lightning_tap.capture.plan import ResolvedRule
+from lightning_tap.capture.plan import ResolvedRule, is_frozen
 from lightning_tap.capture.router import Route, StreamRouter, is_device_failure
 from lightning_tap.capture.scaling import to_device_of
 from lightning_tap.capture.state_source import StateSource, metadata_of_selection
@@ -80,12 +79,13 @@ class States:
     def selected(self, rules: Rules) -> dict[Tensor, tuple[str, ResolvedRule]]:
         """Return the parameters that the rules select, each under its first name."""
         parameters, key = self._layers.parameters(), tuple(rules)
-        if self._selections.get(key, (None,))[0] is not parameters:
+        signature = _Identity(parameters), _frozen(rules, (value for _, value in parameters))
+        if self._selections.get(key, (None,))[0] != signature:
             found: dict[Tensor, tuple[str, ResolvedRule]] = {}
             for name, parameter in parameters:
-                if parameter not in found and (rule := _covering(rules, name)):
+                if parameter not in found and (rule := _covering(rules, name, parameter)):
                     found[parameter] = name, rule
-            self._selections[key] = parameters, found
+            self._selections[key] = signature, found
         return self._selections[key][1]  # type: ignore[no-any-return, unused-ignore]
 
     def record_state_dict(self, rules: Rules) -> None:
@@ -99,7 +99,9 @@ class States:
         first_index: dict[int, int] = {}
         ties = list(map(first_index.setdefault, map(id, items), itertools.count()))
         describe = partial(self._describe_state_dict, rules, keys, items)
-        layout = self._layout("state_dict", rules, (keys, ties), items, describe)
+        layout = self._layout(
+            "state_dict", rules, (keys, ties, _frozen(rules, items)), items, describe
+        )
         missing = self._record("state_dict", layout, items)
         self._record_metadata(rules, layout, state_metadata(state_dict))
         if layout.lazy:
@@ -134,7 +136,7 @@ class States:
         for index, (key, value) in enumerate(
             zip(map(self._layers.plain_key, keys), items, strict=True)
         ):
-            if rule := _covering(rules, key):
+            if rule := _covering(rules, key, value):
                 # Only tensors are tied. Others, and small numbers above all, share ids by chance.
                 identity = id(value) if isinstance(value, Tensor) else key
                 index_of[key] = first_index.setdefault(identity, index)
@@ -166,13 +168,15 @@ class States:
     def record_gradients(
         self,
         rules: Rules,
-        optimizer: Optimizer,
+        given: Sequence[Tensor],
         scale: Tensor | None,
         unclipped: Mapping[Tensor, Unclipped],
     ) -> None:
-        """Record the gradients that an optimizer is about to use. They still carry `scale`."""
-        selected, own = self.selected(rules), set(map(id, parameters_of(optimizer)))
+        """Record the gradients of the given parameters, which still carry `scale`."""
+        selected, own = self.selected(rules), set(map(id, given))
         parameters = [p for p in selected if id(p) in own and p.grad is not None]
+        if not parameters:
+            return
         items: list[Any] = [parameter.grad for parameter in parameters]
         scales = [scale] * len(items)
         if unclipped:
@@ -183,7 +187,7 @@ class States:
             return {index: selected[parameter] for index, parameter in enumerate(parameters)}, dict
 
         signature = _Identity(selected), list(map(id, parameters))
-        layout = self._layout("param_grad", rules, signature, items, describe, id(optimizer))
+        layout = self._layout("param_grad", rules, signature, items, describe, id(parameters[0]))
         is_first = self._repeats.keys().isdisjoint(layout.names)
         if is_first and all(each is None for each in scales):
             self._router.record_many(layout.routes, [items[index] for index in layout.indices])
@@ -250,7 +254,7 @@ class States:
             zip(parameters, forms, strict=True)
         ):
             state: dict[Any, Any] = {}
-            for slot, keys in state_keys:
+            for slot, keys in state_keys or ():
                 parameter = own[slot] if slot in range(len(own)) else None
                 # One that the model doesn't have may be a loss's own weight.
                 stranger = f"@{number}.{slot}", None if parameter in known else whole
@@ -266,8 +270,9 @@ class States:
             rest = {
                 key: add(f"@{key}.{number}" if number else f"@{key}", whole) for key in other_keys
             }
-            is_whole = bool(whole) and len(state) == len(state_keys)
-            trees.append(({"state": state, **(rest if whole else {})}, is_whole, set(entries)))
+            is_whole = bool(whole) and len(state) == len(state_keys or ())
+            tree = {} if state_keys is None else {"state": state}
+            trees.append((tree | (rest if whole else {}), is_whole, set(entries)))
         extra_tree = {key: add(f"@{key}", whole) for key in extras}
 
         def nest(found: Mapping[int, object]) -> object:
@@ -375,14 +380,17 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-_OptimizerForm = tuple[list[tuple[Any, list[Any] | None]], list[str]]
-"""The keys of each parameter's state (None if it is no mapping), and the keys beside "state"."""
+_OptimizerForm = tuple[list[tuple[Any, list[Any] | None]] | None, list[str]]
+"""The keys of each parameter's state (None if it is no mapping), and the keys beside "state".
+
+A wrapper's state_dict may have no "state" at all.
+"""
 
 
 def _flatten_optimizer(state_dict: Mapping[str, Any], items: list[Any]) -> _OptimizerForm:
     """Add an optimizer's values to `items`, and return their keys."""
     state_keys: list[tuple[Any, list[Any] | None]] = []
-    for slot, state in state_dict["state"].items():
+    for slot, state in state_dict.get("state", {}).items():
         if isinstance(state, (dict, Mapping)):  # the first check is several times as quick
             state_keys.append((slot, list(state)))
             items += state.values()
@@ -391,7 +399,7 @@ def _flatten_optimizer(state_dict: Mapping[str, Any], items: list[Any]) -> _Opti
             items.append(state)
     other_keys = [key for key in state_dict if key != "state"]
     items += [state_dict[key] for key in other_keys]
-    return state_keys, other_keys
+    return state_keys if "state" in state_dict else None, other_keys
 
 
 def _fill(tree: Any, found: Mapping[int, object]) -> Any:
@@ -412,6 +420,12 @@ def _take(items: list[Any], indices: Iterable[int]) -> list[Any]:
     return list(map(items.__getitem__, indices))
 
 
-def _covering(rules: Rules, key: str) -> ResolvedRule | None:
-    covering = [rule for rule in rules if rule.selection.covers(key)]
+def _frozen(rules: Rules, items: Iterable[object]) -> list[bool] | None:
+    """Say which values are frozen now, if that matters to any of the rules."""
+    matters = any(rule.settings.parameters == "trainable" for rule in rules)
+    return list(map(is_frozen, items)) if matters else None
+
+
+def _covering(rules: Rules, key: str, value: object) -> ResolvedRule | None:
+    covering = [rule for rule in rules if rule.covers(key, value)]
     return max(covering, key=lambda rule: rule.writes_replicas, default=None)

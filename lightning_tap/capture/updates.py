@@ -1,5 +1,6 @@
 """Noticing optimizer updates in a loop that the user wrote, and the gradients before clipping."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_tap._compat.modules import remove_hook
+from lightning_tap._compat.modules import remove_hook, takes_hooks
 from lightning_tap._compat.patching import patch_clipping, patch_method
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.capture.scaling import LossScale, left_in_gradients
@@ -52,10 +53,16 @@ class UpdateWatcher:
         before_update: BeforeUpdate,
     ) -> None:
         self._optimizers = optimizers
+        self._wrappers: dict[int, list[Optimizer]] = {}
+        """By the id of each optimizer, given or inside a given one: itself and those around it."""
+        for optimizer in optimizers:
+            for member in family_of(optimizer):
+                for inner in family_of(member):
+                    self._wrappers.setdefault(id(inner), []).append(member)
         self._router, self._scale = router, scale
         self._wanted = wanted
         self._before_update = before_update
-        self._stepping: set[Optimizer] = set()
+        self._stepping: Counter[int] = Counter()
         self._unclipped: dict[Tensor, Unclipped] = {}
         self._in_step = UndoStack()
 
@@ -64,11 +71,18 @@ class UpdateWatcher:
     ) -> None:
         """Hook the optimizers and the scalers, and for gradients the clipping functions."""
         undo.push(self.forget)
-        for optimizer in self._optimizers:
-            undo.push(partial(remove_hook, optimizer, self._on_step))
-            optimizer.register_step_pre_hook(self._on_step)
-            undo.push(partial(remove_hook, optimizer, self._after_step))
-            optimizer.register_step_post_hook(self._after_step)
+        for optimizer in (member for given in self._optimizers for member in family_of(given)):
+            if takes_hooks(optimizer):
+                undo.push(partial(remove_hook, optimizer, self._on_step))
+                optimizer.register_step_pre_hook(self._on_step)
+                undo.push(partial(remove_hook, optimizer, self._after_step))
+                optimizer.register_step_post_hook(self._after_step)
+            elif not _inner_optimizers(optimizer):
+                # A scheduler puts a `step` of its own on the instance, which skips the class's.
+                if "step" in vars(optimizer):
+                    patch_method(undo, optimizer, "step", self._around_own_step(optimizer))
+                else:
+                    patch_method(undo, type(optimizer), "step", self._around_step)
         patch_method(undo, scaler_class, "step", self._on_scaler_step)
         if wants_gradients:
             patch_clipping(undo, self._on_clip)
@@ -76,7 +90,7 @@ class UpdateWatcher:
     def forget(self) -> None:
         """Drop what the last step left."""
         self._in_step.close()
-        self._unclipped, self._stepping = {}, set()
+        self._unclipped, self._stepping = {}, Counter()
 
     @torch.compiler.disable
     def _update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
@@ -87,9 +101,10 @@ class UpdateWatcher:
 
     @torch.compiler.disable
     def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if optimizer in self._stepping:  # under a scaler, or in a subclass's call of super()
+        is_inside = self._is_stepping(optimizer)
+        self._stepping[id(optimizer)] += 1
+        if is_inside:  # under a scaler or a wrapper, or in a subclass's call of super()
             return None
-        self._stepping.add(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             return self._update(optimizer, None)
@@ -105,7 +120,27 @@ class UpdateWatcher:
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._stepping.discard(optimizer)
+        self._stepping[id(optimizer)] -= 1
+
+    def _is_stepping(self, optimizer: Optimizer) -> bool:
+        around = self._wrappers.get(id(optimizer), [optimizer])
+        return any(self._stepping[id(each)] > 0 for each in around)
+
+    @torch.compiler.disable
+    def _around_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Do as the two hooks do, for an optimizer that takes none."""
+        if id(optimizer := args[0]) not in self._wrappers:
+            return step(*args, **kwargs)
+        args, kwargs = self._on_step(optimizer, args, kwargs) or (args, kwargs)
+        try:
+            return step(*args, **kwargs)
+        finally:
+            self._after_step(optimizer)
+
+    def _around_own_step(self, optimizer: Optimizer) -> Callable[..., Any]:
+        return lambda step, *args, **kwargs: self._around_step(
+            lambda _, *rest, **named: step(*rest, **named), optimizer, *args, **kwargs
+        )
 
     @torch.compiler.disable
     def _on_scaler_step(
@@ -116,14 +151,15 @@ class UpdateWatcher:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        ours = scaler.is_enabled() and optimizer in self._optimizers
-        if ours:
+        if not (scaler.is_enabled() and id(optimizer) in self._wrappers):
+            return step(scaler, optimizer, *args, **kwargs)
+        if not self._is_stepping(optimizer):
             self._update(optimizer, scaler)
-            self._stepping.add(optimizer)
         try:
+            self._stepping[id(optimizer)] += 1
             return step(scaler, optimizer, *args, **kwargs)
         finally:
-            self._stepping.discard(optimizer)
+            self._after_step(optimizer)
 
     @torch.compiler.disable
     def _on_clip(self, group: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +170,8 @@ class UpdateWatcher:
 
     def _clone_gradients(self, wanted: Collection[Tensor], clipped: set[int]) -> None:
         for optimizer in self._optimizers:
-            scale = left_in_gradients(self._scale.scaler, optimizer)
+            scales = [left_in_gradients(self._scale.scaler, each) for each in family_of(optimizer)]
+            scale = None if any(each is None for each in scales) else scales[0]
             for parameter in parameters_of(optimizer):
                 gradient = parameter.grad
                 if gradient is None or id(gradient) not in clipped:
@@ -149,6 +186,30 @@ class UpdateWatcher:
         self._unclipped[parameter] = unclipped
         if parameter.requires_grad:
             self._in_step.push(parameter.register_post_accumulate_grad_hook(drop).remove)
+
+
+def family_of(optimizer: Optimizer) -> list[Optimizer]:
+    """List an optimizer and all that it wraps, as Accelerate's, Opacus's, Lookahead and SAM do."""
+    family = [optimizer]
+    for member in family:
+        family += [each for each in _inner_optimizers(member) if each not in family]
+    return family
+
+
+def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    found: list[Optimizer] = []
+    for value in vars(optimizer).values():
+        items = value if isinstance(value, list | tuple) else [value]
+        found += [item for item in items if isinstance(item, Optimizer)]
+    return found
+
+
+def without_forwarders(optimizer: Any) -> Any:
+    """Return the optimizer inside those of Lightning, Fabric and Accelerate, which add nothing."""
+    forwarders = {"_FabricOptimizer", "LightningOptimizer", "AcceleratedOptimizer"}
+    while forwarders & {cls.__name__ for cls in type(optimizer).__mro__}:
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

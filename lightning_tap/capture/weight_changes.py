@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_tap._compat import torch_api
-from lightning_tap._compat.modules import remove_hook
+from lightning_tap._compat.modules import remove_hook, takes_hooks
 from lightning_tap.capture.plan import ResolvedRule
 from lightning_tap.capture.router import Route, StreamRouter
 from lightning_tap.capture.states import States
@@ -29,7 +29,7 @@ class WeightChanges:
     def attach(self, undo: UndoStack, optimizers: Iterable[Optimizer]) -> None:
         """Hook the optimizers, so that what else changes the weights in a step doesn't count."""
         undo.push(self.forget)
-        for optimizer in optimizers:
+        for optimizer in filter(takes_hooks, optimizers):  # The others' updates end with the step.
             undo.push(partial(remove_hook, optimizer, self._on_step))
             optimizer.register_step_pre_hook(self._on_step)
             undo.push(partial(remove_hook, optimizer, self._after_step))

@@ -11,7 +11,7 @@ from lightning_tap.errors import ConfigError, nearest
 
 ACTIVATION_KINDS = ("input", "output", "input_grad", "output_grad")
 PARAMETER_KINDS = ("param_grad", "update", "state_dict", "optimizer")
-_TRAINING_KINDS = ("param_grad", "sample_grad_norm", "update")
+TRAINING_KINDS = ("param_grad", "sample_grad_norm", "update")
 
 KeyPath = tuple[str | int, ...]
 """Where a setting stands, such as ("rules", 0, "every")."""
@@ -54,6 +54,7 @@ class Rule(_Settings):
     exclude: values.Patterns = ()
     record: values.Kinds = ("output",)
     tensors: values.Names | None = None
+    parameters: values.Parameters = "all"
     stages: values.Stages | None = None
     every: values.Positive = 1
     start: values.Count = 0
@@ -70,7 +71,7 @@ class Rule(_Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        of_layers = ACTIVATION_KINDS + PARAMETER_KINDS + _TRAINING_KINDS
+        of_layers = ACTIVATION_KINDS + PARAMETER_KINDS + TRAINING_KINDS
         layered = [kind for kind in self.record if kind in of_layers]
         if layered and not self.layers:
             raise ValueError(
@@ -81,7 +82,9 @@ class Rule(_Settings):
             raise ValueError("at replaces every, start and stop: give one or the other")
         if self.stop is not None and self.stop <= self.start:
             raise ValueError(f"stop={self.stop} leaves no step: write a stop above {self.start}")
-        if self.stages and "train" not in self.stages and set(self.record) <= {*_TRAINING_KINDS}:
+        # param_grad exists wherever backward runs.
+        needs_training = set(self.record) <= {"sample_grad_norm", "update"}
+        if self.stages and "train" not in self.stages and needs_training:
             raise ValueError(f"{self.record[0]} exists only in training: add 'train' to stages")
         if self.log and not self.reduce:
             raise ValueError("log takes numbers, not whole tensors: add, say, reduce: moments")

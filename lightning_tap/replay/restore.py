@@ -65,10 +65,17 @@ class _RestorePlan:
             model = model.module
         own = model.state_dict()
         names = {key: without_wrappers(key) for key in own}
+        # A state of the trainable parameters leaves the frozen ones as they are.
+        frozen = {
+            k for k, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad
+        }
+        kept = {key: own[key] for key, name in names.items() if key in frozen and name not in state}
+        names = {key: name for key, name in names.items() if key not in kept}
         if missing := [name for name in names.values() if name not in state]:
             raise NotRecordedError(
                 f"the state_dict of step {self.step} lacks {missing[0]!r} ({len(missing)} such in "
-                "all): record state_dict with layers: self, and give the model that was recorded"
+                "all): record state_dict with layers: self, and give the model that was recorded. "
+                "If it is of the trainable parameters alone, freeze the others first"
             )
         if extra := sorted(state.keys() - set(names.values())):
             raise ConfigError(f"the model has no {extra[0]!r}: give the model that was recorded")
@@ -102,7 +109,7 @@ class _RestorePlan:
             prefix: metadata.get(without_wrappers(prefix), entry)
             for prefix, entry in (state_metadata(own) or {}).items()
         }
-        entries = {key: state[name] for key, name in names.items()}
+        entries = kept | {key: state[name] for key, name in names.items()}
         self.loads.append((model, with_metadata(entries, versions)))
 
     def _wrapped(self, like: Tensor, name: str) -> Tensor:

@@ -208,7 +208,7 @@ def test_a_mistake_is_an_error_before_any_step_and_deletes_nothing(path, setting
     fit(ActivationTap(path, layers="head"))
     before, model = files_of(path), models.Model()
     model.register_forward_pre_hook(lambda *_: pytest.fail("a step ran"))
-    with pytest.raises(ConfigError, Recorder, match=message):
+    with pytest.raises(ConfigError, match=message):
         fit(ActivationTap(path, **settings), model=model)
     assert files_of(path) == before
 

@@ -36,7 +36,7 @@ from lightning_tap.config.settings import Rule, TapSettings, tap_settings
         ({"layers": "a", "at": [1], "every": 2}, "give one or the other"),
         ({"layers": "a", "start": 5, "stop": 5}, "write a stop above 5"),
         ({"layers": "a", "stages": "eval"}, "did you mean 'val'"),
-        ({"layers": "a", "stages": "val", "record": "param_grad"}, "only in training"),
+        ({"layers": "a", "stages": "val", "record": "update"}, "only in training"),
         ({"layers": "a", "dtype": "int8"}, "one of: bfloat16, float16"),
         ({"host_memory": "lots"}, "host_memory='lots': write bytes, or a size such as"),
         ({"host_memory": "1,5 GB"}, "write bytes, or a size"),

@@ -104,7 +104,10 @@ def test_what_is_ambiguous_or_wrong_is_an_error_with_file_and_line(content, mess
 
 def test_keywords_override_the_file_and_every_rule_in_it():
     settings = load(CLEAN + "path: a.zarr\n", path=Path("b.zarr"), every=3)
-    assert (settings.path, [rule.every for rule in settings.rules]) == ("b.zarr", [3, 3])
+    assert (settings.path, [rule.every for rule in settings.rules]) == (
+        str(Path("b.zarr").resolve()),
+        [3, 3],
+    )
     assert load("layers: a\nevery: 2", layers="b").rules[0].layers == ("b",)
     with pytest.raises(ConfigError, match=r"^host_memory='lots'"):
         load(CLEAN, host_memory="lots")
