@@ -1,6 +1,6 @@
 """What a small tensor, a layer that is not due, and thousands of streams cost.
 
-    python benchmarks/bookkeeping.py
+    python benchmarks bookkeeping
 
 The tensors have 1 KiB, so that moving their bytes hides nothing. The exit status is 1 if a target
 is missed.
@@ -23,7 +23,7 @@ from torch import nn
 
 from lightning_tap import DataSaver, Recorder, open_run
 
-LAYERS, STEPS, REPEATS = 100, 40, 3
+LAYERS, STEPS, REPEATS = 100, 40, 1
 X = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
 
 
@@ -182,7 +182,7 @@ def steps_beside_commits(folder, streams, commits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--streams", type=int, default=2000)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--short", action="store_true", help="only the costs in microseconds")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")

@@ -1,6 +1,6 @@
 """Where the time goes that the tap adds to a step.
 
-    python benchmarks/breakdown.py
+    python benchmarks breakdown
 
 The models of overhead.py train side by side, a few steps at a time, so that the machine's drift
 falls on all alike. Each has one more stage of the tap switched on than the one before. That finds

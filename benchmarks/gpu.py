@@ -1,6 +1,6 @@
 """The `cuda` tests, and then what each way of recording costs on a GPU.
 
-    python benchmarks/gpu.py
+    python benchmarks gpu
 
 A model of GPT-2's size, with random weights in bfloat16, trains while about 0.25, 1 and 4 GB/s are
 recorded. It needs no download, and is paced to end within eight minutes. It writes table.txt, and

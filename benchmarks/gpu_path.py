@@ -1,6 +1,6 @@
 """How much Python the GPU path runs, against another commit, on a device that does nothing.
 
-    python benchmarks/gpu_path.py
+    python benchmarks gpu_path
 
 It needs no GPU. CPU tensors go the way of a GPU's, but every call into CUDA returns at once, so
 what is left is the time that the host spends on recording. Each version runs in a process of its

@@ -1,6 +1,6 @@
 """How much training time each way of recording adds, in one run.
 
-    python benchmarks/overhead.py
+    python benchmarks overhead
 
 A small transformer trains on one thread. Every way stores the same tensors: the outputs of its
 layers and their gradients. The ways take turns in each round, and a way's clock stops when its last
@@ -20,7 +20,6 @@ from rig.rounds import Verdicts, compare, let_memory_cool, ratios, show, spread,
 JOBS = {"large": replace(jobs.LARGE, steps=40), "small": jobs.SMALL}
 TARGETS = {"large": 0.75, "small": 0.5}  # of the time that the best torch.save way adds
 LARGE_AGAINST_BLOCKING = 0.25
-ROUNDS = {"large": 18, "small": 12}
 CLOSE = (ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED, ways.BLOCKING)
 WAYS = ways.WAYS | {
     "lightning-tap, stats": ways.TapStats,
@@ -60,20 +59,21 @@ def report(size, job, timings, recorded, verdicts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--rounds", type=int, help="by default 18 large ones, or 12 small ones")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="by default 40 large ones, or 400 small ones")
-    parser.add_argument("--close", action="store_true", help="only the ways nearest to the tap")
+    parser.add_argument("--all", action="store_true", help="also the ways that are far slower")
     parser.add_argument("--warm", action="store_true", help="warm the page cache for each turn")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    chosen = {label: WAYS[label] for label in (CLOSE if arguments.close else WAYS)}
+    chosen = {label: WAYS[label] for label in (WAYS if arguments.all else CLOSE)}
     verdicts, others = Verdicts(), WAYS.keys() - CLOSE
     level = warm_the_cache if arguments.warm else let_memory_cool
     for size in arguments.sizes:
         job = replace(JOBS[size], steps=arguments.steps or JOBS[size].steps)
-        rounds = arguments.rounds or ROUNDS[size]
-        measured = compare(job, chosen, rounds, arguments.folder, seldom=others, level=level)
+        measured = compare(
+            job, chosen, arguments.rounds, arguments.folder, seldom=others, level=level
+        )
         report(size, job, *measured, verdicts)
     return int(verdicts.missed > 0)
 

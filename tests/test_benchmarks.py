@@ -12,7 +12,7 @@ BENCHMARKS = ROOT / "benchmarks"
 
 
 def run(name, *arguments):
-    command = [sys.executable, BENCHMARKS / name, *arguments]
+    command = [sys.executable, BENCHMARKS, name.removesuffix(".py"), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=500, check=False)
     assert done.returncode == ("MISSED" in done.stdout and name != "gpu.py"), done.stderr
     assert "Traceback" not in done.stderr and "has a wrong" not in done.stderr
@@ -39,6 +39,7 @@ def test_the_breakdown_has_a_line_for_each_stage():
     ("command", "verdicts"),
     [
         ("overhead.py --sizes small --steps 2 --rounds 1", 1),
+        ("gpu_path.py --against HEAD --rounds 1", 2),
         ("throughput.py --steps 1 --rounds 1", 3),
         ("bookkeeping.py --streams 20 --steps 30 --rounds 1", 9),
     ],
@@ -46,6 +47,12 @@ def test_the_breakdown_has_a_line_for_each_stage():
 def test_the_others(command, verdicts):
     lines = run(*command.split()).splitlines()
     assert sum(line.endswith((": met", ": MISSED")) for line in lines) == verdicts
+
+
+def test_the_entry_point_lists_every_benchmark():
+    names = [line.split()[0] for line in run("--help").splitlines()[2:]]
+    assert {"overhead", "throughput", "gpu"} < set(names)
+    assert all((BENCHMARKS / f"{name}.py").exists() for name in names)
 
 
 def test_a_way_that_stores_a_wrong_value_is_caught(monkeypatch):
