@@ -1,6 +1,6 @@
 """How much training time statistics and per-sample gradient norms add, in one run.
 
-    python benchmarks/summaries.py
+    python benchmarks summaries
 
 A small transformer trains on one thread. Statistics are taken of the outputs of its layers and of
 their gradients, at every step. The methods are interleaved. Steps are timed after a few to warm up,

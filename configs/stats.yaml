@@ -7,7 +7,7 @@ rules:
   - layers: "**"
     record: [output, output_grad]
     reduce: stats
-    every: 10          # statistics are cheap to store, but take time to compute
+    every: 10          # stats take time to compute; reduce: moments is cheaper
   - layers: self
     record: [state_dict, param_grad]
     reduce: stats

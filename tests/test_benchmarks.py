@@ -40,6 +40,7 @@ def test_the_breakdown_has_a_line_for_each_stage():
     [
         ("overhead.py --sizes small --steps 2 --rounds 1", 1),
         ("gpu_path.py --against HEAD --rounds 1", 2),
+        ("summaries.py --sizes small --steps 1 --rounds 1", 1),
         ("throughput.py --steps 1 --rounds 1", 3),
         ("bookkeeping.py --streams 20 --steps 30 --rounds 1", 9),
     ],

@@ -113,7 +113,8 @@ def test_any_other_error_has_a_traceback_only_on_request(monkeypatch, capsys, er
 
 
 @pytest.mark.parametrize(
-    "command", ["demo", "plan", "info", "verify", "report", "diff", "export", "copy", "remove"]
+    "command",
+    ["demo", "plan", "info", "verify", "report", "explain", "diff", "export", "copy", "remove"],
 )
 def test_help_has_an_example_that_parses_and_the_manual_has_each_option(capsys, command):
     assert main([]) == 2

@@ -129,6 +129,21 @@ def test_the_two_kinds_of_checkpoint_are_told_apart(reentrant):
     assert seen == [reentrant]
 
 
+def test_both_runs_of_a_checkpoint_know_their_region():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    def block(x):
+        seen.append(autograd.checkpoint_region())
+        return x.sin()
+
+    y = checkpoint(block, checkpoint(block, x, use_reentrant=False), use_reentrant=False)
+    y.register_hook(lambda _: seen.append(torch_api.keeps_graph()))
+    y.backward(retain_graph=True)
+    (first, _), (second, _) = seen[:2]
+    assert seen == [(first, False), (second, False), True, (second, True), (first, True)]
+    assert first != second and autograd.checkpoint_region() == (None, False)
+
+
 def test_a_patch_is_installed_once_however_many_use_it():
     original, roots, users = torch.autograd._engine_run_backward, [], [UndoStack(), UndoStack()]
 

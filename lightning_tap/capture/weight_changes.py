@@ -41,14 +41,16 @@ class WeightChanges:
         """Copy the weights, unless this update has begun: LBFGS comes here for each trial."""
         if not variants or optimizer in self._copies:
             return
-        own, routes = set(map(id, parameters_of(optimizer))), dict[Tensor, list[Route]]()
+        routes: dict[Tensor, list[Route]] = {own: [] for own in parameters_of(optimizer)}
         for rules in variants:
             for parameter, (name, rule) in self._states.selected(rules).items():
-                if id(parameter) in own and self._states.is_ours("update", name, rule, parameter):
+                if parameter in routes and self._states.is_ours("update", name, rule, parameter):
                     route = self._router.route("update", name + rule.suffix, rule)
-                    routes.setdefault(parameter, []).append(route)
+                    routes[parameter].append(route)
         with torch_api.disable_dispatch_modes():
-            self._copies[optimizer] = {p: (p.detach().clone(), to) for p, to in routes.items()}
+            self._copies[optimizer] = {
+                p: (p.detach().clone(), to) for p, to in routes.items() if to
+            }
 
     def end_step(self) -> None:
         """Record the updates that no hook has ended. One that a loss scaler skipped is zero."""

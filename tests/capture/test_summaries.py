@@ -6,10 +6,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_tap.capture import moments, pieces, stats
+from lightning_tap import Recorder, open_run
+from lightning_tap.capture import moments, pieces, stats, summaries
 from lightning_tap.format.stats import SUMMARY_FIELDS
 from tests.support.stats import assert_moments, assert_stats
 
@@ -119,3 +121,22 @@ def test_temporaries_on_the_cpu_are_small(how):
         START[how](x).result()
     assert peak <= x.nbytes / 3
     assert 0 < max(event.self_cpu_memory_usage for event in profiler.events()) <= x.nbytes / 4
+
+
+@pytest.mark.parametrize("how", START)
+def test_batched_records_keep_their_values_and_their_order(path, how, monkeypatch):
+    monkeypatch.setattr(summaries, "_MOST_RECORDS", 3)
+    model = nn.Sequential(*(nn.ReLU(inplace=True) if n == 2 else nn.Linear(4, 4) for n in range(6)))
+    rules = [{"layers": "*", "reduce": how}, {"record": "loss"}]
+    with Recorder(model, path, rules=rules) as recorder, recorder.step():
+        x, outputs = torch.randn(3, 4), []
+        model[4].bias.data[0] = torch.nan
+        for layer in model:
+            outputs.append((x := layer(x)).detach().clone())
+        recorder.loss(x.sum())
+    run = open_run(path)
+    for layer, output in enumerate(outputs):
+        stream = run[f"train/output/{layer}@{how}"]
+        assert (stream.fields, stream.index["order"]) == (SUMMARY_FIELDS[how], [layer])
+        CHECK[how](stream.read(0), output.numpy())
+    assert run.first_nonfinite().stream == f"train/output/4@{how}"

@@ -18,7 +18,7 @@ from tests.support import models
 from tests.support.checks import ROOT, assert_same, assert_same_tree, run_python
 
 CONFIGS = ROOT / "configs"
-TESTED = ["cnn", "everything", "flight_recorder", "minimal", "stats", "transformer"]
+TESTED = ["cnn", "everything", "flight_recorder", "minimal", "spikes", "stats", "transformer"]
 TEXT = torch.randint(256, (24, 65), generator=torch.Generator().manual_seed(0))
 
 

@@ -1,0 +1,113 @@
+"""`lightning-tap explain`, from a fine-tune with one corrupted sample down to its single rules."""
+
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_tap import Recorder, open_run
+from lightning_tap.cli import main
+from tests.analysis.test_report import Page
+from tests.support.checks import ROOT, run_python
+
+FINE_TUNE = """
+    import sys, torch
+    from pydoc_data.topics import topics
+    from torch.utils.data import DataLoader, DistributedSampler
+    from lightning_tap import ActivationTap
+    from lightning_tap.demo import ByteModel
+    from tests.support import models, ranks
+
+    class Model(ByteModel):
+        learning_rate = 5e-3
+
+        def training_step(self, batch):
+            return super().training_step(batch["text"])
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr=self.learning_rate)
+
+    torch.manual_seed(0)
+    text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
+    text = text.unfold(0, 65, 64)[torch.randperm(2000)]
+    samples = [{"text": row, "idx": idx} for idx, row in enumerate(text)]
+    models.trainer().fit(model := Model(), DataLoader(samples[1000:1640], 8))
+    model.learning_rate = 3e-4
+    samples[121]["text"] = torch.randint(128, 256, (65,))  # The text has no such bytes.
+
+    def fine_tune(path, **options):
+        tap = ActivationTap.from_yaml(sys.argv[1], path=path)
+        # Two ranks can't share 159 samples evenly, so their sampler repeats the first.
+        sampler = DistributedSampler(samples[:159], shuffle=False) if options else None
+        models.trainer(tap, **options).fit(model, DataLoader(samples[:159], 4, sampler=sampler))
+
+    ranks.fork_ranks(lambda rank: fine_tune("two.zarr", strategy="ddp", devices=2), 2)
+    fine_tune("one.zarr")
+"""
+
+
+def explain(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["explain", *map(str, arguments)]) == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_corrupted_sample_comes_first_on_one_rank_and_on_two(capsys):
+    run_python(FINE_TUNE, ROOT / "configs/spikes.yaml")
+    for path, step, rank, position in (("one.zarr", 30, 0, 1), ("two.zarr", 15, 1, 0)):
+        run = open_run(path)
+        assert [(t["step"], t["rank"], t["reason"]) for t in run.triggers] == [
+            (step, rank, "loss spike")
+        ]
+        (found,) = json.loads(explain(capsys, path, "--json"))["steps"]
+        first = found["samples"][0]
+        assert (first["id"], first["rank"], first["position"]) == (121, rank, position)
+        assert found["layers"] and not found["missing"]
+        assert explain(capsys, path).splitlines()[4].split()[0] == "121"
+        assert list(run["train/sample_grad_norm/head"].sample(121)) == [step]
+    assert sorted(run.samples(15)["id"]) == list(range(120, 128))
+    assert run.samples(19).query("repeated")[["id", "rank"]].values.tolist() == [[0, 1]]
+
+
+def drift(path, factors, **rule):
+    """Record three layers, of which the second multiplies its input by a step's factor."""
+    model = nn.Sequential(nn.Identity(), nn.Linear(8, 8), nn.Identity())
+    weight = model[1].weight.detach().clone()
+    with Recorder(model, path, layers="*", **rule) as recorder:
+        for factor in factors:
+            model[1].weight.data = weight * factor
+            with recorder.step():
+                model(torch.randn(64, 8))
+        if "window" in rule:
+            recorder.trigger("<b>odd")
+
+
+@pytest.mark.parametrize("reduce", [None, "stats", "moments"])
+@pytest.mark.parametrize("factors", [[3, 9, 27], [0.1] * 3, [math.nan] * 3])
+def test_the_layers_that_left_their_range_come_in_order(path, capsys, reduce, factors):
+    drift(path, [1] * 12 + factors, reduce=reduce)
+    (found,) = json.loads(explain(capsys, path, "--step", 14, "--json"))["steps"]
+    layers = [(layer["stream"], layer["step"]) for layer in found["layers"]]
+    assert layers == [("output/1", 12), ("output/2", 12)]
+    assert "None of 3 streams left its usual range" in explain(capsys, path, "--step", 11)
+
+
+def test_the_report_explains_each_trigger_from_its_window(path):
+    drift(path, [1] * 12 + [20], window={"before": 4})
+    page = Page(open_run(path).report().read_text())
+    start = page.texts.index("Step 12 of train: <b>odd")
+    assert page.texts[start + 1].startswith("2 of 3 streams left their usual range")
+    assert "output/1" in page.texts[start:] and "b" not in page.tags
+
+
+def test_what_is_missing_comes_with_the_rule_to_add(path, capsys):
+    drift(path, [1] * 5)
+    assert "has no trigger. Choose a step with --step" in explain(capsys, path)
+    text = explain(capsys, path, "--step", 1)
+    for hint in ("reduce: moments}", "{layers: self, record: sample_grad_norm}", "sample_id: idx"):
+        assert hint in text
+    assert main(["explain", str(path), "--step", "9"]) == 1
+    assert "not recorded at step 9: the nearest are [4]" in capsys.readouterr().err
