@@ -1,10 +1,10 @@
 """Whether rate and memory hold while 100 GB go from real training through the default settings.
 
-    python benchmarks/long_run.py [--gigabytes 100] [--disk 35] [--folder .]
+    python benchmarks/long_run.py [--gigabytes 100] [--disk 75] [--folder .]
 
-A byte-level language model with one wide ReLU layer trains on one thread. That layer's output and
-input gradient are mostly zeros, so the run fits a disk of a tenth of its size. Afterwards every
-chunk is verified, sampled steps are trained again and compared bit for bit, and the run is deleted.
+A byte-level language model with one wide layer trains in bfloat16 on one thread. That layer's
+output and the gradient of its activation are recorded, and both are dense. Afterwards every chunk
+is verified, sampled steps are trained again and compared bit for bit, and the run is deleted.
 The exit status is 1 if anything is wrong or misses its target.
 """
 
@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import OrderedDict
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ import psutil
 import torch
 from rich.console import Console
 from rich.table import Table
+from rig import rounds
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -33,12 +35,13 @@ from lightning_tap.read import verify
 from lightning_tap.run import reader_of
 
 BATCH, CONTEXT, WIDTH, HIDDEN = 512, 8, 32, 4096
-STEP_BYTES = 2 * BATCH * HIDDEN * 4
+STEP_BYTES = 2 * BATCH * HIDDEN * 2
 STATE_EVERY, SAMPLES = 50, 20
 LEAST_RATE, MOST_GROWTH = 0.95, 1.05  # of the last tenth, against the first
 TEXT = torch.tensor(list("\n".join(topics.values()).encode()))
 RULES = [
-    {"layers": "net.relu", "record": ["output", "input_grad"]},
+    {"layers": "net.up", "record": "output"},
+    {"layers": "net.relu", "record": "output_grad"},
     {"layers": "self", "record": ["state_dict", "optimizer"], "every": STATE_EVERY},
     {"record": ["batch", "loss"]},
 ]
@@ -60,14 +63,13 @@ class Model(lightning.LightningModule):
             relu=nn.ReLU(),
             down=nn.Sequential(nn.Linear(HIDDEN, WIDTH), nn.Linear(WIDTH, 256)),
         )
-        self.net = nn.Sequential(layers)
-        nn.init.constant_(self.net.up.bias, -1.4)  # about one unit in a hundred fires
+        self.net = nn.Sequential(layers).bfloat16()
 
     def training_step(self, text):
-        return nn.functional.cross_entropy(self.net(text[:, :-1]), text[:, -1])
+        return nn.functional.cross_entropy(self.net(text[:, :-1]).float(), text[:, -1])
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
+        return torch.optim.SGD(self.parameters(), lr=0.005, momentum=0.9)
 
 
 class Reading(NamedTuple):
@@ -97,6 +99,7 @@ class Meter(lightning.Callback):
 
 
 def record(path, steps, disk):
+    """Return the readings, and the seconds from the first step until the run was synced."""
     tap = ActivationTap(path, rules=RULES)
     meter = Meter(tap, disk)
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
@@ -104,12 +107,12 @@ def record(path, steps, disk):
         accelerator="cpu", max_epochs=1, callbacks=[tap, meter], **dict.fromkeys(off, False)
     )
     trainer.fit(Model(), DataLoader(range(steps), batch_size=None, collate_fn=batch_of))
-    return meter.readings
+    return meter.readings, time.perf_counter() - meter.readings[0].time
 
 
 def report_tenths(readings):
     """Print each tenth, and return the last one's rate and memory against the first's."""
-    table = Table("tenth", "MB/s", "compression", "waited, s", "peak memory, MiB", box=None)
+    table = Table("tenth", "MB/s", "size on disk", "waited, s", "peak memory, MiB", box=None)
     steps, rates, peaks = len(readings) - 1, [], []
     for tenth in range(10):
         own = readings[steps * tenth // 10 : steps * (tenth + 1) // 10 + 1]
@@ -118,7 +121,7 @@ def report_tenths(readings):
         )
         rates.append(recorded / seconds / 1e6)
         peaks.append(max(reading.resident for reading in own) / 2**20)
-        cells = f"{rates[-1]:.0f}", f"{recorded / max(1, written):.1f}", f"{waited:.1f}"
+        cells = f"{rates[-1]:.0f}", f"{written / recorded:.2f}", f"{waited:.1f}"
         table.add_row(str(tenth + 1), *cells, f"{peaks[-1]:.0f}")
     Console().print(table)
     return rates[-1] / rates[0], peaks[-1] / peaks[0]
@@ -137,17 +140,18 @@ def is_reproduced(run, step):
     net, text = model.net, batch_of(step)
     before = net.up(net.embed(text[:, :-1]))
     after = net.relu(before)
-    loss = nn.functional.cross_entropy(net.down(after), text[:, -1])
+    loss = nn.functional.cross_entropy(net.down(after).float(), text[:, -1])
     expected = {
-        "output/net.relu": after,
-        "input_grad/net.relu": torch.autograd.grad(loss, before)[0],
+        "output/net.up": before,
+        "output_grad/net.relu": torch.autograd.grad(loss, after)[0],
         "loss/loss": loss,
         "batch/0": text,
     }
-    return all(
-        run[f"train/{name}"].read(step).tobytes() == value.detach().numpy().tobytes()
-        for name, value in expected.items()
-    )
+    return all(bits(run[f"train/{name}"].tensor(step)) == bits(x) for name, x in expected.items())
+
+
+def bits(tensor):
+    return tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
 def check(path, steps):
@@ -155,7 +159,7 @@ def check(path, steps):
     start = time.perf_counter()
     run = open_run(path)
     opened = time.perf_counter()
-    stream = run["train/output/net.relu"]
+    stream = run["train/output/net.up"]
     stream.read(steps - 1)
     read = time.perf_counter()
     problems = list(verify.problems(reader_of(run), lambda count: None))
@@ -175,28 +179,35 @@ def check(path, steps):
     return not problems and not wrong and stream.steps == list(range(steps))
 
 
+def measure(path, gigabytes, disk):
+    """Record and print the run. Return its number of steps, and whether it met its targets."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    torch.manual_seed(0)
+    steps = max(SAMPLES, int(gigabytes * 1e9 // STEP_BYTES) + 1)
+    readings, seconds = record(path, steps, disk)
+    done, on_disk = len(readings) - 1, rounds.bytes_in(Path(path))
+    print(f"{readings[-1].recorded / 1e9:.1f} GB in {done} steps and {seconds:.0f} s,", end=" ")
+    print(f"{on_disk / 1e9:.1f} GB on disk")
+    if done < steps:
+        print(f"That is all that fits {disk / 1e9:.1f} GB of disk")
+    rate, growth = report_tenths(readings)
+    print(f"last tenth against first: rate {rate:.2f} (target: {LEAST_RATE} or more),", end=" ")
+    print(f"memory {growth:.2f} (target: {MOST_GROWTH} or less)", flush=True)
+    return done, done == steps and rate >= LEAST_RATE and growth <= MOST_GROWTH
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, default=100, help="how much to record")
-    parser.add_argument("--disk", type=float, default=35, help="stop at so many GB on disk")
+    parser.add_argument("--disk", type=float, default=75, help="stop at so many GB on disk")
     parser.add_argument("--folder", default=".", help="where the run is kept meanwhile")
     arguments = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    steps = max(SAMPLES, int(arguments.gigabytes * 1e9 // STEP_BYTES) + 1)
     disk = min(arguments.disk * 1e9, 0.8 * shutil.disk_usage(arguments.folder).free)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        readings = record(f"{folder}/run.zarr", steps, disk)
-        done, seconds = len(readings) - 1, readings[-1].time - readings[0].time
-        print(f"{readings[-1].recorded / 1e9:.1f} GB in {done} steps and {seconds:.0f} s")
-        if done < steps:
-            print(f"That is all that fits {disk / 1e9:.1f} GB of disk")
-        rate, growth = report_tenths(readings)
-        print(f"last tenth against first: rate {rate:.2f} (target: {LEAST_RATE} or more),", end=" ")
-        print(f"memory {growth:.2f} (target: {MOST_GROWTH} or less)", flush=True)
+        done, is_met = measure(f"{folder}/run.zarr", arguments.gigabytes, disk)
         is_right = check(f"{folder}/run.zarr", done)
-    return int(not is_right or done < steps or rate < LEAST_RATE or growth > MOST_GROWTH)
+    return int(not (is_right and is_met))
 
 
 if __name__ == "__main__":

@@ -1,123 +1,207 @@
-"""How fast `DataSaver` writes and `open_run` reads, beside TensorStore and stock zarr.
+"""How fast and how small `DataSaver` writes, beside other Zarr writers and the disk's own limit.
 
     python benchmarks/throughput.py
 
-Nothing trains, so all cores are free. The tensors are the outputs and gradients of one step of a
-small transformer, saved again and again. The exit status is 1 if a target is missed.
+Nothing trains, so all cores are free. The tensors are the outputs and gradients of every layer in
+distilgpt2's blocks for one batch of text, saved again and again. Each writer is timed until its
+bytes are synced. `zarrs` and `acquire-zarr` take part if they are installed. It needs Linux, and
+the exit status is 1 if a target is missed.
 """
 
 import argparse
+import math
+import os
 import statistics
 import tempfile
+import threading
 import time
-from collections import defaultdict, deque
-from dataclasses import replace
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
 
-import numpy as np
+import psutil
 import torch
+import transformers
 import zarr
-from rig import jobs, rounds, ways
+from rig import rounds, writers
 
-from lightning_tap import DataSaver, open_run
+from lightning_tap import Recorder, open_run
 
-TARGETS = {"fast": 1.0, "auto": 1.3}  # times TensorStore's rate
-
-
-def real_tensors():
-    class Keep(ways.BlockingSave):
-        def save(self, tensors, file):
-            self.kept = {name.replace("/", "."): tensor for name, tensor in tensors.items()}
-
-    return rounds.train(replace(jobs.LARGE, steps=2), Keep, Path("unused"))[0].kept
+MODEL, BATCH, TIME = "distilbert/distilgpt2", 8, 128
+LIMIT = "bare direct writes"
+LARGEST_SIZE = {"float32": 0.85, "bfloat16": 0.70, "float8": 1}
+FILES_OF_A_RUN = 3  # the root, its own group and a marker
+FILES_OF_A_STREAM = 8  # two groups, three arrays' metadata, two tables and a shard
 
 
-def with_saver(compression, tensors, steps, folder):
-    with DataSaver(folder, compression=compression, quiet=True) as saver:
+class Turn(NamedTuple):
+    """What one writer did in one round. All but the files are per byte of the tensors."""
+
+    gigabytes_per_second: float
+    cpu_seconds_per_gigabyte: float
+    size: float
+    cache_growth: float
+    files: int
+
+
+def load_model(blocks, dtype):
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    del model.transformer.h[blocks:]
+    return model
+
+
+def real_tensors(model):
+    tensors = {}
+
+    def keep(name, module, inputs, output):
+        tensors[f"{name}.output"] = output.detach()
+        output.register_hook(lambda grad: tensors.update({f"{name}.grad": grad.contiguous()}))
+
+    for name, module in model.transformer.h.named_modules():
+        if not (list(module.children()) or isinstance(module, torch.nn.Dropout)):
+            module.register_forward_hook(partial(keep, name))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    text = " ".join(" ".join(topics.values()).split()[: 2 * BATCH * TIME])
+    ids = torch.tensor(tokenizer(text, verbose=False).input_ids[: BATCH * TIME]).view(BATCH, TIME)
+    model(ids, labels=ids).loss.backward()
+    return tensors
+
+
+def to_float8(tensor):
+    """Scale a tensor to the type's range, as float8 training does."""
+    return (tensor * (448 / tensor.abs().max().float())).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def take_turn(write, tensors, steps, folder):
+    size = steps * sum(tensor.nbytes for tensor in tensors.values())
+    cached, has_ended = [psutil.virtual_memory().cached], threading.Event()
+
+    def watch_cache():
+        while not has_ended.wait(0.1):
+            cached.append(psutil.virtual_memory().cached)
+
+    watcher = threading.Thread(target=watch_cache, daemon=True)
+    watcher.start()
+    start, cpu_start = time.perf_counter(), time.process_time()
+    read = write(tensors, steps, folder)
+    os.sync()
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    has_ended.set()
+    watcher.join()
+    growth = max(*cached, psutil.virtual_memory().cached) - cached[0]
+    for number, name in enumerate(list(tensors)[::7] if read else []):
+        if not read(name, -number % steps).view(torch.uint8).equal(tensors[name].view(torch.uint8)):
+            raise SystemExit(f"{write} has a wrong {name}")
+    files = sum(len(names) for _, _, names in os.walk(folder))
+    stored = rounds.bytes_in(folder) / size
+    return Turn(size / seconds / 1e9, cpu_seconds / size * 1e9, stored, growth / size, files)
+
+
+def compare(dtype, tensors, ways, gigabytes, count, where):
+    """Show and return each writer's turns, and the bytes of one."""
+    step_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    steps, turns = math.ceil(gigabytes * 1e9 / step_bytes), defaultdict(list)
+    for number in range(count):
+        for label in list(ways)[:: -1 if number % 2 else 1]:
+            if label == "small" and number:  # it is slow, and has no target
+                continue
+            with tempfile.TemporaryDirectory(dir=where) as folder:
+                os.sync()
+                turns[label].append(take_turn(ways[label], tensors, steps, Path(folder)))
+    rows = []
+    for label, own in turns.items():
+        rates, *others = zip(*own, strict=True)
+        cpu, size, growth, files = map(statistics.median, others)
+        spread = f"{statistics.median(rates):.2f} ({min(rates):.2f} to {max(rates):.2f})"
+        rows.append((label, spread, f"{cpu:.2f}", f"{size:.3f}", f"{growth:.2f}", f"{files:.0f}"))
+    title = f"{steps * step_bytes / 1e9:.1f} GB of {dtype} in {len(tensors)} streams"
+    columns = ["writer", "GB/s (range)", "CPU s/GB", "size", "page cache", "files"]
+    rounds.show(f"{title}, {count} rounds", columns, rows)
+    return turns, steps * step_bytes
+
+
+def judge(verdicts, dtype, turns, size, streams):
+    def speeds(label, other):
+        pairs = zip(turns[label], turns[other], strict=True)
+        return [ours.gigabytes_per_second / theirs.gigabytes_per_second for ours, theirs in pairs]
+
+    fast = turns["fast"]
+    sizes = [turn.size for turn in fast]
+    verdicts.note(f"{dtype}: size with fast", sizes, at_most=LARGEST_SIZE[dtype], digits=3)
+    if dtype == "float8":
+        return
+    for rival in writers.rivals():
+        least = 2 if rival == "TensorStore" else 1
+        verdicts.note(f"{dtype}: rate of fast over {rival}", speeds("fast", rival), at_least=least)
+    if dtype == "float32":
+        verdicts.note(f"{dtype}: rate of none over the limit", speeds("none", LIMIT), at_least=0.7)
+    verdicts.note(f"{dtype}: growth of the page cache", [t.cache_growth for t in fast], at_most=0.1)
+    fixed = FILES_OF_A_RUN + FILES_OF_A_STREAM * streams
+    more_files = [max(0, turn.files - fixed) / (size / 1e8) for turn in fast]
+    verdicts.note(f"{dtype}: further files for each 100 MB", more_files, at_most=1)
+
+
+def frozen_weights(model, steps, folder):
+    """Return the size of a run with the state of each step, over that of the weights."""
+    model.requires_grad_(False)
+    with Recorder(model, folder, layers="self", record="state_dict", quiet=True) as recorder:
         for _ in range(steps):
-            saver.save(tensors)
-    return lambda name: stock(folder, name)
+            with recorder.step():
+                pass
+    return rounds.bytes_in(folder) / sum(parameter.nbytes for parameter in model.parameters())
 
 
-def with_tensorstore(chunks, tensors, steps, folder):
-    arrays, writes = {}, deque()
-    for name, tensor in tensors.items():
-        shape = (steps * len(tensor), *tensor.shape[1:])
-        arrays[name] = ways.tensorstore_array(folder / name, shape, chunks[name], np.float32, True)
-    for step in range(steps):
-        for name, tensor in tensors.items():
-            rows = slice(step * len(tensor), (step + 1) * len(tensor))
-            writes.append(arrays[name][rows].write(tensor.numpy()))
-            writes[-1].copy.result()
-        while len(writes) > ways.STEPS_IN_FLIGHT * len(arrays):
-            writes.popleft().result()
-    for write in writes:
-        write.result()
-    return lambda name: zarr.open_array(folder / name, mode="r")
+def reading_speeds(tensors, steps, count, folder):
+    """Return how many times as fast as stock zarr a whole stream is read from the page cache."""
+    name = max(tensors, key=lambda name: tensors[name].nbytes)
+    writers.with_tap("fast", {name: tensors[name]}, steps, folder)
+    readers = (
+        lambda: zarr.open_array(folder / name / "rank0/data", mode="r")[:],
+        lambda: open_run(folder)[name][:],
+    )
 
+    def seconds(read):
+        start = time.perf_counter()
+        read()
+        return time.perf_counter() - start
 
-def stock(folder, name):
-    return zarr.open_array(folder / name / "rank0" / "data", mode="r")
-
-
-def timed(action):
-    start = time.perf_counter()
-    result = action()
-    return time.perf_counter() - start, result
+    readers[0]()
+    return [seconds(readers[0]) / seconds(readers[1]) for _ in range(count)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--gigabytes", type=float, default=4, help="the least for each turn")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--blocks", type=int, default=6, help="how many of the model's to keep")
+    parser.add_argument("--frozen-steps", type=int, default=100)
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    tensors, steps = real_tensors(), arguments.steps
-    size = steps * sum(tensor.nbytes for tensor in tensors.values())
-    widest = max(tensors, key=lambda name: tensors[name].nbytes)
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        array = with_saver("fast", tensors, 1, Path(folder))
-        chunks = {name: array(name).chunks for name in tensors}
-    writers = {c: partial(with_saver, c) for c in ("auto", "fast", "small", "none")}
-    writers["TensorStore"] = partial(with_tensorstore, chunks)
+    verdicts, where, count = rounds.Verdicts(), arguments.folder, arguments.rounds
+    ours = {name: partial(writers.with_tap, name) for name in ("fast", "auto", "none", "small")}
+    ways = {LIMIT: writers.with_direct_writes, **ours, **writers.rivals()}
 
-    seconds, stored, reading = defaultdict(list), defaultdict(list), []
-    for _ in range(arguments.rounds):
-        for label, write in writers.items():
-            with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-                folder = Path(name)
-                rounds.warm_the_cache(folder, size)
-                took, array = timed(partial(write, tensors, steps, folder))
-                seconds[label].append(took)
-                stored[label].append(rounds.bytes_in(folder))
-                for key, tensor in tensors.items():
-                    assert (array(key)[:].reshape(steps, *tensor.shape) == tensor.numpy()).all()
-                if label == "fast":
-                    theirs, _ = timed(lambda: stock(folder, widest)[:].shape)  # noqa: B023
-                    ours, _ = timed(lambda: open_run(folder)[widest][:].shape)  # noqa: B023
-                    reading.append(theirs / ours)
-        writers = dict(reversed(writers.items()))
+    tensors = {}
+    for dtype in ("float32", "bfloat16", "float8"):
+        gigabytes = arguments.gigabytes
+        if dtype == "float8":
+            tensors = {name: to_float8(tensor) for name, tensor in tensors.items()}
+            ways, gigabytes = {"fast": ours["fast"]}, gigabytes / 4
+        else:
+            tensors = real_tensors(load_model(arguments.blocks, getattr(torch, dtype)))
+        turns, size = compare(dtype, tensors, ways, gigabytes, count, where)
+        judge(verdicts, dtype, turns, size, len(tensors))
+        if dtype == "float32":
+            with tempfile.TemporaryDirectory(dir=where) as folder:
+                speeds = reading_speeds(tensors, math.ceil(5 * gigabytes), count, Path(folder))
+            verdicts.note("Rate of reading a whole stream, over stock zarr", speeds, at_least=1)
 
-    def speeds(label):
-        return [a / b for a, b in zip(seconds["TensorStore"], seconds[label], strict=True)]
-
-    rows = [
-        (
-            label,
-            f"{size / statistics.median(times) / 1e9:.2f}",
-            rounds.spread(speeds(label)),
-            f"{statistics.median(stored[label]) / size:.2f}",
-        )
-        for label, times in seconds.items()
-    ]
-    columns = ["writer", "GB/s", "against TensorStore: median (quartiles)", "size on disk"]
-    rounds.show(f"{size / 1e9:.1f} GB of float32, {arguments.rounds} rounds", columns, rows)
-    verdicts = rounds.Verdicts()
-    for label, target in TARGETS.items():
-        verdicts.note(f"Rate of {label}, over TensorStore's", speeds(label), at_least=target)
-    verdicts.note("Rate of reading a whole stream, over stock zarr's", reading, at_least=1)
+    with tempfile.TemporaryDirectory(dir=where) as folder:
+        steps, model = arguments.frozen_steps, load_model(arguments.blocks, torch.float32)
+        size = frozen_weights(model, steps, Path(folder))
+    verdicts.note(f"Size of {steps} steps of frozen weights, over theirs", [size], at_most=3)
     return int(verdicts.missed > 0)
 
 

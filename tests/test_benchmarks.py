@@ -41,7 +41,6 @@ def test_the_breakdown_has_a_line_for_each_stage():
         ("overhead.py --sizes small --steps 2 --rounds 1", 1),
         ("gpu_path.py --against HEAD --rounds 1", 2),
         ("summaries.py --sizes small --steps 1 --rounds 1", 1),
-        ("throughput.py --steps 1 --rounds 1", 3),
         ("bookkeeping.py --streams 20 --steps 30 --rounds 1", 9),
     ],
 )
@@ -54,6 +53,14 @@ def test_the_entry_point_lists_every_benchmark():
     names = [line.split()[0] for line in run("--help").splitlines()[2:]]
     assert {"overhead", "throughput", "gpu"} < set(names)
     assert all((BENCHMARKS / f"{name}.py").exists() for name in names)
+
+
+@pytest.mark.slow
+def test_the_writers_side_by_side():
+    sizes = "--gigabytes 0.01 --rounds 1 --blocks 1 --frozen-steps 3"
+    lines = run("throughput.py", *sizes.split()).splitlines()
+    assert sum(line.endswith((": met", ": MISSED")) for line in lines) >= 12
+    assert all(line.endswith(": met") for line in lines if "size" in line.lower() and ";" in line)
 
 
 def test_a_way_that_stores_a_wrong_value_is_caught(monkeypatch):

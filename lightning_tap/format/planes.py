@@ -7,24 +7,34 @@ plane, and zstd. Blosc takes a stream that is as long as its plane to be stored.
 """
 
 import struct
+import sys
 import threading
 from functools import cache, lru_cache
 
 import numpy as np
-import zstandard
 from numpy.typing import NDArray
 
 from lightning_tap.format import frames
 from lightning_tap.format.dtypes import DType, float8_bits
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 _FLAGS = 0x81  # zstd's number, and byte shuffle
 _LENGTH = struct.Struct("<I")
 _SHORTEST_PLANE = 128  # Blosc doesn't split a shorter block into planes
 _NAN_TOP_BYTE = 0x7F
-# zstd has no switch for its match search. A tiny hash table and long matches all but turn it off.
-_ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17
-)
+# zstd has no switch for its match search, but a stride of a whole block turns it off. A stride also
+# turns off Huffman coding, unless ZSTD_c_literalCompressionMode, which has no name here, is set.
+_LITERAL_COMPRESSION_MODE = 1002
+_HUFFMAN_ONLY: dict[int, int] = {
+    zstd.CompressionParameter.strategy: zstd.Strategy.fast,
+    zstd.CompressionParameter.hash_log: 6,
+    zstd.CompressionParameter.target_length: 128 << 10,
+    _LITERAL_COMPRESSION_MODE: 1,
+}
 _per_thread = threading.local()
 
 
@@ -45,7 +55,6 @@ class Planes:
         self._buffer, self._elements = buffer, elements
         self._typesize = dtype.stored.itemsize
         count = len(raw) // dtype.itemsize
-        self._is_padded = count < elements
         if dtype.itemsize == 1:
             planes = self._lay_out(2)
             _split_float8(raw, dtype.name, planes[:, :count], first=2)
@@ -55,8 +64,7 @@ class Planes:
         else:
             planes = self._lay_out(dtype.itemsize)
             _split(raw, planes[:, :count])
-        if self._is_padded:
-            planes[:, count:] = 0
+        planes[:, count:] = 0
         self._planes = planes
         self.own_planes = raw[None] if dtype.itemsize == 1 else planes[:, :count]
         """The planes of the tensor's own bytes, from the lowest. `finish` overwrites them."""
@@ -64,11 +72,13 @@ class Planes:
     def finish(self, coded: int) -> int:
         """Compress so many of the top planes, and return the length of the chunk in the buffer."""
         view, elements, count = self._buffer.data, self._elements, len(self._planes)
-        if self._is_padded:
+        padding = elements - self.own_planes.shape[1]
+        if has_much_padding := 256 * padding > elements:
             coded = count
         end = self._start
         for number, plane in enumerate(self._planes):
-            stream = _entropy_code(plane) if number >= count - coded else None
+            has_runs = has_much_padding or number < count - 2
+            stream = _compress(plane, has_runs) if number >= count - coded else None
             if stream is None or len(stream) >= elements:
                 length = elements
                 if end != self._start + number * (elements + _LENGTH.size):
@@ -122,12 +132,15 @@ def _float8_pairs(name: str, byte: int) -> NDArray[np.uint16]:
 
 @lru_cache(maxsize=256)
 def _zero_stream(length: int) -> bytes:
-    stream = _entropy_code(np.zeros(length, np.uint8))
+    stream = _compress(np.zeros(length, np.uint8), has_runs=True)
     return _LENGTH.pack(len(stream)) + stream
 
 
-def _entropy_code(plane: NDArray[np.uint8]) -> bytes:
-    if not hasattr(_per_thread, "compressor"):
-        _per_thread.compressor = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY)
-    stream: bytes = _per_thread.compressor.compress(plane.data)
+def _compress(plane: NDArray[np.uint8], has_runs: bool) -> bytes:
+    """Huffman codes take at least a bit for each byte, so long runs need the match search."""
+    if not hasattr(_per_thread, "compressors"):
+        _per_thread.compressors = zstd.ZstdCompressor(options=_HUFFMAN_ONLY), zstd.ZstdCompressor(1)
+    stream: bytes = _per_thread.compressors[has_runs].compress(
+        plane.data, zstd.ZstdCompressor.FLUSH_FRAME
+    )
     return stream

@@ -53,7 +53,7 @@ class ChunkEncoder:
 
         split = planes.Planes(raw, dtype, self._elements, buffer)
         constant_planes, ratio = _probe(split.own_planes)
-        probe = constant_planes + min(ratio, 1)
+        probe = 2 * constant_planes + ratio  # one number that tells all cases apart
         coded = dtype.stored.itemsize if constant_planes else self._exponent_planes
         self._until_comparison -= 1
         has_changed = abs(probe - self._last_probe) > _DRIFT

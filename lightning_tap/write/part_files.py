@@ -27,7 +27,7 @@ from lightning_tap.write.storage import RunStorage
 
 _STATE_KINDS = ("state_dict", "optimizer", "")  # a DataSaver's streams have no kind
 _LEAST_SHARDED_BYTES, _LEAST_SHARDED_STATE_BYTES = 64 << 10, 4 << 10
-_LARGEST_SHARDED_CHUNK_BYTES = 1 << 20
+_USUAL_CHUNK_BYTES = 1 << 20
 _TABLE_ROWS = 2048
 _STOP = index.COLUMNS.index("stop")
 _SMOOTHING = 0.1
@@ -269,14 +269,14 @@ def _choose_layout(
     record, record_rows = math.prod(shape), math.prod(shape[:folded])
     if can_shard:
         # A chunk that ends with its record is written at once, and no commit finds it unfinished.
-        largest = min(elements, _LARGEST_SHARDED_CHUNK_BYTES // dtype.itemsize)
+        usual = min(elements, _USUAL_CHUNK_BYTES // dtype.itemsize)
         record_bytes = record * dtype.itemsize
-        if is_state and record_bytes >= _LEAST_SHARDED_STATE_BYTES and 64 * record >= largest:
-            grid = Grid.fit(shape, min(largest, record))
+        if is_state and record_bytes >= _LEAST_SHARDED_STATE_BYTES and 64 * record >= usual:
+            grid = Grid.fit(shape, min(elements, record))
             return grid, ShardGrid.by_slab(grid)
-        if record_bytes >= _LEAST_SHARDED_BYTES and 2 * record >= largest:
-            grid = Grid.fit(shape[folded:], largest, record_rows)
-            if record <= largest:
+        if record_bytes >= _LEAST_SHARDED_BYTES and 2 * record >= usual:
+            grid = Grid.fit(shape[folded:], elements, record_rows)
+            if record <= elements:
                 grid = Grid(grid.row_shape, (record_rows, *grid.row_shape))
             return grid, ShardGrid.in_order(grid)
     if 16 * record <= elements:

@@ -143,7 +143,7 @@ def test_a_live_reader_follows_the_unfinished_chunk(path):
 
 
 def test_frozen_weights_are_stored_once_whatever_changes_them(path):
-    model = torch.nn.Sequential(torch.nn.Linear(700, 500), torch.nn.Linear(500, 20))
+    model = torch.nn.Sequential(torch.nn.Linear(1100, 500), torch.nn.Linear(500, 20))
     model.requires_grad_(False)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     before = model[0].weight.clone()
@@ -221,7 +221,7 @@ def test_large_chunks_bypass_the_page_cache_or_else_are_dropped_from_it(monkeypa
     monkeypatch.setattr(os, "posix_fadvise", lambda *a: dropped.append(advise(*a)))
     if system == "lacks them":
         monkeypatch.delattr(os, "O_DIRECT")
-    x = torch.randn(12 * 256, 1024)
+    x = torch.randn(12 * 512, 1024)
     save_all(path, [x])
     assert (len(direct) == 12) == (system == "has direct writes")
     assert (len(dropped) >= 12) == (system != "has direct writes")
