@@ -11,6 +11,7 @@ from lightning_tap._compat import torch_api
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
 from lightning_tap.capture.plan import ResolvedRule
+from lightning_tap.capture.precision import FingerprintSources
 from lightning_tap.capture.reduce import reduce, start_summary
 from lightning_tap.capture.summaries import SummaryQueue, SummaryStream
 from lightning_tap.config.reductions import Reduction
@@ -41,7 +42,7 @@ class Route:
     """The way into one stream: applies its rule, and turns what can't be stored into a warning."""
 
     __slots__ = (
-        *("_coverage", "_logs", "_settings", "_sink", "_summaries", "_summary"),
+        *("_coverage", "_fingerprints", "_logs", "_settings", "_sink", "_summaries", "_summary"),
         *("append", "is_direct", "name", "rule", "stream"),
     )
 
@@ -51,6 +52,7 @@ class Route:
         coverage: Coverage,
         summaries: SummaryQueue,
         logs: LogQueue,
+        fingerprints: FingerprintSources,
         name: StreamName,
         rule: ResolvedRule | None,
     ) -> None:
@@ -62,7 +64,7 @@ class Route:
         self.append: Callable[..., bool] = self._convert_and_append
         """The stream's own `append` once the route is direct. Errors must go to `on_error`."""
         self._sink, self._coverage = sink, coverage
-        self._summaries, self._logs = summaries, logs
+        self._summaries, self._logs, self._fingerprints = summaries, logs, fingerprints
         self._summary: SummaryStream | None = None
         self._settings = rule.settings if rule else _NO_SETTINGS
 
@@ -109,8 +111,13 @@ class Route:
             if is_logged:
                 self._logs.add_rows([stream], value[None], [(call, repeat, 0)])
         elif how:
-            axis = _axis_after(how, value, axis)
-            value, scale = reduce(how, value, scale)
+            if how.is_fingerprint:
+                source, batch_axis, axis = value, axis if stream.spec.row_axes else None, 0
+                value, scale = reduce(how, source, scale, batch_axis)
+                self._fingerprints.note(str(self.name), source, value)
+            else:
+                axis = _axis_after(how, value, axis)
+                value, scale = reduce(how, value, scale)
             if is_logged and not self._logs.add_value(self.name, value, call, repeat, scale):
                 self._coverage.warn_once(self.name, _NOT_LOGGED)
         if axis:
@@ -150,6 +157,7 @@ class StreamRouter:
         """The stage of the latest step; empty before the first."""
         self._sink, self._coverage = sink, coverage
         self.summaries, self._logs = SummaryQueue(sink, logs), logs
+        self._fingerprints = FingerprintSources(sink)
         self._routes: dict[tuple[str, str, str, bool, bool], Route] = {}
 
     def name(self, kind: str, name: str) -> StreamName:
@@ -165,7 +173,7 @@ class StreamRouter:
         settings = rule.settings if rule else _NO_SETTINGS
         key = (self.stage, kind, name, bool(settings.window), settings.log)
         if key not in self._routes:
-            outlets = self._sink, self._coverage, self.summaries, self._logs
+            outlets = self._sink, self._coverage, self.summaries, self._logs, self._fingerprints
             self._routes.setdefault(key, Route(*outlets, self.name(kind, name), rule))
         return self._routes[key]
 
@@ -205,10 +213,13 @@ def _spec(kind: str, settings: Rule, value: Any) -> StreamSpec:
     ndim = getattr(value, "ndim", 0)
     batch_axis = settings.batch_axis % ndim if ndim > 1 else 0
     leading = sorted(range(ndim), key=lambda axis: axis != batch_axis)[:row_axes]
-    if not how.function:
+    if how.is_fingerprint:
+        row_axes = min(1, row_axes, ndim)
+    elif not how.function:
         row_axes = len(set(leading) - how.dropped(ndim))
     layout = "replica" if is_replica and not is_sharded(value) else "batch"  # stats of each shard
-    cast, fields = None if how.is_summary else settings.dtype, SUMMARY_FIELDS.get(how.text, ())
+    cast = None if how.is_summary or how.is_fingerprint else settings.dtype
+    fields = SUMMARY_FIELDS.get(how.text, ())
     return StreamSpec(row_axes, layout, cast, how.text, settings.window, fields)
 
 

@@ -16,6 +16,7 @@ from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activa
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import LogFunction, LogQueue
 from lightning_tap.capture.plan import NO_RULES, Plan, index_rules
+from lightning_tap.capture.precision import PrecisionWatcher
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.capture.sample_ids import SampleIdRecorder
@@ -76,6 +77,7 @@ class Session:
         self._updates: UpdateWatcher | None = None
         self._unstepped = UnsteppedGradients(self._scale, self._wanted, self._record_gradients)
         self._probe: WeightProbe | None = None
+        self._precision = PrecisionWatcher(sink)
         self._undo = UndoStack()
         windowed = [rule for rule in plan.rules if rule.settings.window and rule.on_this_rank]
         self._window_stages = {stage for rule in windowed for stage in rule.stages}
@@ -102,6 +104,7 @@ class Session:
         here = [r for r in plan.rules if r.on_this_rank and set(r.stages) & set(self._stages)]
         by_layer = index_rules(here).by_layer
         undo.push(self.activations.end_step)
+        undo.push(self._precision.end_step)
         self.save_handle = compiled.register(undo, self.activations)
         for layer, kinds in by_layer.items():
             hooks.hook_layer(undo, self.activations, layer, plan.module(layer), kinds)
@@ -182,6 +185,7 @@ class Session:
         if stage not in self._begun_stages:
             self._begun_stages.add(stage)
             sink.expect_streams(self._plan.stream_count(self._stages, self._begun_stages))
+            self._precision.begin_step(self._plan.layers.root)
         self.set_count("train", self._next_update)
         self._step = sink.next_step(stage)
         sink.begin_step(stage, self._step, position, stage in self._window_stages)
@@ -323,6 +327,7 @@ class Session:
         self._norms.end_step()
         self._changes.forget()
         self._scale.end_step()
+        self._precision.end_step()
         if self._scale.scaler:
             self._sink.note_loss_scale()
         try:

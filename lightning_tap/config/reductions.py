@@ -50,8 +50,6 @@ class Reduction:
         """Return the axes of a tensor that its reduction lacks. A function's are unknown."""
         if self.function or isinstance(self.index, slice):
             return set()
-        if self.is_fingerprint:
-            return set(range(1, ndim))
         return set(range(ndim)) if self.axes is None else {a % max(1, ndim) for a in self.axes}
 
 

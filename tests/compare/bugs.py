@@ -14,6 +14,8 @@ class Bug(NamedTuple):
     step: int
     stream: str
     cause: str
+    says: str = ""
+    """A part of the sentence that explains it."""
 
     @property
     def is_in_a_layer(self):
@@ -94,28 +96,28 @@ BUGS = {
         *(0, OUTPUT + "blocks.0.down", "forward"),
     ),
     "a shift of 0.001 in one step": Bug(
-        changing("blocks.0.down", lambda x, y: y + 0.001, only_at=1),
-        *(1, OUTPUT + "blocks.0.down", "forward"),
+        changing("blocks.0.down", lambda x, y: y + 0.001, only_at=2),
+        *(2, OUTPUT + "blocks.0.down", "forward"),
     ),
     "one sample of one step, by 0.1%": Bug(
         changing("blocks.1.up", lambda x, y: one_sample_times(1.001, y), only_at=LATE),
-        *(LATE, OUTPUT + "blocks.1.up", "forward"),
+        *(LATE, OUTPUT + "blocks.1.up", "forward", "in sample 3 of 8"),
     ),
     "tanh GELU in backward alone": Bug(
         changing("blocks.1.act", lambda x, y: with_gradient_of(tanh_gelu(x), y)),
-        *(0, GRADIENT + "blocks.1.up", "backward"),
+        *(0, GRADIENT + "blocks.1.up", "backward", "backward pass of blocks.1.act"),
     ),
     "one sample's gradient in one step, by 1%": Bug(
         changing("blocks.0.act", lambda x, y: with_gradient_of(one_sample_times(1.01, y), y), LATE),
-        *(LATE, GRADIENT + "blocks.0.up", "backward"),
+        *(LATE, GRADIENT + "blocks.0.up", "backward", "1.01 times"),
     ),
     "a weight's gradient, by 1%": Bug(
         at(LATE, too_large_a_weight_gradient),
         *(LATE, "train/param_grad/blocks.1.up.weight", "backward"),
     ),
-    "one wrong label": Bug(at(LATE, one_wrong_label), LATE, "train/batch/y", "data"),
+    "one wrong label": Bug(at(LATE, one_wrong_label), LATE, "train/batch/y", "data", "sample 5"),
     "the learning rate, by 1%": Bug(
-        in_optimizer(LATE, lr=1.01e-3), LATE + 1, STATE + "positions", "optimizer"
+        in_optimizer(LATE, lr=1.01e-3), LATE + 1, STATE + "positions", "optimizer", "learning rate"
     ),
     "the optimizer's state is lost": Bug(
         at(LATE, lambda training: training.optimizer.state.clear()),

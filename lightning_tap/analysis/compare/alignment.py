@@ -23,9 +23,8 @@ class SampleOrder:
     def __init__(self, a: RunReader, b: RunReader) -> None:
         self._ids: dict[str, tuple[SampleIds, SampleIds]] = {}
         for stage in STAGES:
-            ours, theirs = SampleIds.of(a.scan, stage), SampleIds.of(b.scan, stage)
-            if ours and theirs:
-                self._ids[stage] = ours, theirs
+            if (name := f"{stage}/{STRUCTURE}/sample_id") in a and name in b:
+                self._ids[stage] = SampleIds(a.scan(name)), SampleIds(b.scan(name))
         self.is_shuffled = False
         """Whether any step has the same samples in another order, once `measure` is done."""
 

@@ -38,12 +38,14 @@ class Difference(NamedTuple):
     """For a value that is no tensor, what differs."""
 
 
+@np.errstate(invalid="ignore")  # casting a signalling NaN
 def of_samples(a: NDArray[Any], b: NDArray[Any]) -> Difference:
     """Measure two float arrays of the shape (samples, elements)."""
     count, length = a.shape
     # For each sample, the sums of a², b², d², a·d and (d - mean of d)², where d = b - a.
     sums, changes_sign, finite = np.zeros((5, count)), False, 0
-    for x, y in _blocks(a, b):
+    unit = _unit(a, b)
+    for x, y in _blocks(a, b, unit):
         if not (np.isfinite(x).all() and np.isfinite(y).all()):
             bad = ~(np.isfinite(x) & np.isfinite(y))
             if not np.array_equal(x[bad], y[bad], equal_nan=True):
@@ -56,7 +58,7 @@ def of_samples(a: NDArray[Any], b: NDArray[Any]) -> Difference:
         sums += [np.vecdot(p, q) for p, q in ((x, x), (y, y), (d, d), (x, d), (own, own))]
         changes_sign = changes_sign or bool(((x > 0) != (y > 0)).any())
     squares, squares_b, errors, along, unshifted = sums
-    size = math.sqrt(squares.sum() / max(1, a.size))
+    size = unit * math.sqrt(squares.sum() / max(1, a.size))
     if not errors.any():
         return Difference(size=size, samples=count, is_blank=a.size > 0 and not finite)
 
@@ -83,6 +85,7 @@ def of_samples(a: NDArray[Any], b: NDArray[Any]) -> Difference:
     )
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def of_updates(a: NDArray[Any], b: NDArray[Any]) -> Difference:
     """Measure two changes of a parameter, element by element."""
     whole = of_samples(a.reshape(1, -1), b.reshape(1, -1))
@@ -143,7 +146,15 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{path}[{key!r}]")
 
 
-def _blocks(a: NDArray[Any], b: NDArray[Any]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+def _unit(a: NDArray[Any], b: NDArray[Any]) -> float:
+    """Return a power of two to divide by, so that squares of float64 values stay in range."""
+    if np.result_type(a, b) != np.float64:
+        return 1.0
+    largest = max(float(abs(v).max(where=np.isfinite(v), initial=0)) for v in (a, b))
+    return 2.0 ** (math.frexp(largest)[1] - 1)
+
+
+def _blocks(a: NDArray[Any], b: NDArray[Any], unit: float) -> Iterator[list[NDArray[np.float64]]]:
     width = max(1, _BLOCK_ELEMENTS // max(1, len(a)))
     for start in range(0, a.shape[1] if len(a) else 0, width):
-        yield tuple(v[:, start : start + width].astype(np.float64) for v in (a, b))  # type: ignore[misc]
+        yield [np.divide(v[:, start : start + width], unit, dtype=np.float64) for v in (a, b)]

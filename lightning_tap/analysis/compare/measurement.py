@@ -6,6 +6,7 @@ from lightning_tap.analysis.compare.difference import Difference
 from lightning_tap.format.names import STRUCTURE, StreamName
 
 Role = Literal["data", "rng", "weights", "optimizer", "forward", "backward", "param_grad", "update"]
+Key = tuple[str, int, int]
 
 ROLES: dict[str, Role] = {
     "batch": "data",
@@ -52,6 +53,16 @@ class Measurement(NamedTuple):
         )
         updates = step if updates < 0 else updates
         return cls(stream, step, call, repeat, attempt, updates, order, difference)
+
+    @property
+    def key(self) -> Key:
+        """What tells the record from the others of its step."""
+        return str(self.stream), self.call, self.repeat
+
+    @property
+    def name(self) -> str:
+        """The name of its layer or parameter."""
+        return self.stream.name.partition("@")[0] or self.stream.name
 
     @property
     def role(self) -> Role:

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from lightning_tap.analysis.compare.judge import MARGIN
+from lightning_tap.analysis.compare.context import MARGIN
 from lightning_tap.analysis.compare.table import ErrorTable
 from lightning_tap.analysis.report.drawing import Picture
 from lightning_tap.read.html import printable

@@ -1,8 +1,10 @@
 """A comparison from start to end: measure all pairs, and then judge them in order."""
 
+import math
 from collections.abc import Mapping, Sequence
 
-from lightning_tap.analysis.compare.judge import MARGIN, Judge
+from lightning_tap.analysis.compare.context import MARGIN
+from lightning_tap.analysis.compare.judge import Judge
 from lightning_tap.analysis.compare.measurement import Judgement, Measurement
 from lightning_tap.analysis.compare.pairing import RunPair
 from lightning_tap.analysis.compare.result import Comparison, Divergence, Verdict
@@ -127,6 +129,12 @@ def _notes(pair: RunPair, findings: _Findings, has_noise: bool) -> list[str]:
     ]
     if pair.order.is_shuffled:
         notes.append("The samples are in another order, and were paired by sample_id.")
+    is_infinite = findings.first and findings.first.error == math.inf
+    if is_infinite and (pair.a.loss_is_scaled or pair.b.loss_is_scaled):
+        notes.append(
+            "A loss scaler was in use. It skips the update of a step whose gradients overflow, so "
+            "start it with a lower init_scale to compare such runs."
+        )
     lowest = max(pair.precisions, key=lambda precision: precision.rounding)
     if lowest.rounding > 1e-5 and findings.verdict != "identical":
         notes.append(f"The tolerances are those of {lowest.lowest}, so a small bug can hide.")

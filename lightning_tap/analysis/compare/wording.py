@@ -26,7 +26,7 @@ def explain(
 def _meaning(
     found: Measurement, before: Sequence[Measurement], previous_kinds: set[str]
 ) -> tuple[Cause, str]:
-    name, kind = _name(found), found.stream.kind
+    name, kind = found.name, found.stream.kind
     kinds = {each.stream.kind for each in before}
     if found.role == "data":
         hint = " If only the order of the samples differs, record sample_id."
@@ -52,7 +52,7 @@ def _meaning(
 
 
 def _of_weights(found: Measurement, previous_kinds: set[str]) -> tuple[Cause, str]:
-    name, change = _name(found), found.change
+    name, change = found.name, found.change
     if change is None:
         return "weights", f"The runs have other weights: {name} differs at its first record."
     if "update" in previous_kinds:
@@ -68,7 +68,7 @@ def _of_weights(found: Measurement, previous_kinds: set[str]) -> tuple[Cause, st
 
 
 def _of_backward(found: Measurement, before: Sequence[Measurement]) -> str:
-    name, gradients = _name(found), [each for each in before if each.role == "backward"]
+    name, gradients = found.name, [each for each in before if each.role == "backward"]
     if found.stream.kind == "input_grad":
         return f"The backward pass of {name} gives another gradient for its input."
     if not gradients:
@@ -76,7 +76,7 @@ def _of_backward(found: Measurement, before: Sequence[Measurement]) -> str:
             f"The first gradient that is recorded differs: look at the backward pass from the loss "
             f"to {name}."
         )
-    last = _name(gradients[-1])
+    last = gradients[-1].name
     return (
         f"The gradient that reaches {name} differs, and that of {last} still agrees. Look at the "
         f"backward pass of {last}, and of whatever lies between the two."
@@ -84,7 +84,7 @@ def _of_backward(found: Measurement, before: Sequence[Measurement]) -> str:
 
 
 def _of_forward(found: Measurement, before: Sequence[Measurement], kinds: set[str]) -> str:
-    name, kind = _name(found), found.stream.kind
+    name, kind = found.name, found.stream.kind
     activations = [each for each in before if each.role == "forward"]
     since = f"after {activations[-1].stream}, which agrees" if activations else "before it"
     if kind == "output":
@@ -129,7 +129,3 @@ def _pattern(found: Measurement) -> list[str]:
         else:
             sentences.append(f"B's values are {times} times A's.")
     return sentences
-
-
-def _name(measurement: Measurement) -> str:
-    return measurement.stream.name.partition("@")[0] or measurement.stream.name

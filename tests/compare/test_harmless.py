@@ -1,0 +1,138 @@
+"""Harmless changes raise no alarm. benchmarks/compare.py runs more seeds of them."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from lightning_tap import ActivationTap, TapError, compare, open_run
+from tests.compare.bugs import BUGS, at, one_wrong_label
+from tests.compare.training import ACTIVATIONS, FINGERPRINTS, LATE, WHOLE, train
+from tests.support import models
+from tests.support.checks import run_python
+
+BLOCKS = [{**ACTIVATIONS, "layers": "blocks.*"}]
+
+
+def assert_rounding(*runs):
+    result = compare(*runs)
+    assert result.verdict == "rounding", result
+    return result
+
+
+def test_a_rerun_is_identical(reference):
+    result = compare(reference, train("b", steps=LATE + 2))
+    assert (result.verdict, result.first, result.unpaired) == ("identical", None, [])
+
+
+def test_reordered_sums_although_adam_turns_them_into_more_than_a_tanh_gelu(reference):
+    table = assert_rounding(reference, train("b", pieces=2, steps=LATE + 2)).to_pandas()
+    assert table[table.name == "blocks.0.attention.k.bias"].error.max() > 2e-4
+    assert table.error.median() < 1e-6
+
+
+@pytest.mark.parametrize("seed", [101])
+@pytest.mark.parametrize(("model", "rules"), [("gelu", FINGERPRINTS), ("conv", WHOLE)])
+def test_reordered_sums_and_bfloat16(model, rules, seed):
+    run = partial(train, seed=seed, model=model, rules=rules, steps=6)
+    assert_rounding(run("a"), run("b", pieces=2))
+    assert_rounding("a", run("c", autocast=True))
+
+
+def test_float32_tensors_that_were_computed_in_bfloat16():
+    a, b = train("a", rules=BLOCKS, steps=2), train("b", rules=BLOCKS, steps=2, autocast=True)
+    assert open_run(b)["train/output/blocks.0"].tensor(0).dtype is torch.float32
+    assert assert_rounding(a, b).to_pandas().error.min() > 1e-4
+
+
+def test_a_relu_that_rounding_switches():
+    def nudge(sign):
+        """Put one input of a ReLU just above or just below zero."""
+
+        def hook(module, inputs, output):
+            output.data[2, 3, 5] = sign * 1e-8
+
+        return at(0, lambda training: training.model.blocks[1].up.register_forward_hook(hook))
+
+    run = partial(train, model="relu", steps=4)
+    result = assert_rounding(run("a", bug=nudge(1)), run("b", bug=nudge(-1), pieces=2))
+    assert "train/output_grad/blocks.1.up has an error" in result.notes[0]
+    assert "ReLU" in result.notes[0]
+
+
+def test_amplified_rounding_ends_the_comparison_but_for_the_data():
+    rules = [*BLOCKS, {"record": "batch"}]
+    run = partial(train, rules=rules, optimizer=partial(torch.optim.SGD, momentum=0.9), lr=0.25)
+    result = assert_rounding(run("a", steps=50), run("b", steps=50, pieces=2))
+    table, step = result.to_pandas(), result.incomparable_from
+    assert table[table.step < 5].error.max() < 1e-5 and table.error.max() > 0.5
+    assert 5 < step < 49 and f"From step {step} on" in str(result)
+    first = compare("a", run("c", steps=50, pieces=2, bug=at(49, one_wrong_label))).first
+    assert (first.step, first.cause) == (49, "data")
+
+
+def test_a_resume_against_an_unbroken_run_and_against_its_own_first_attempt(reference):
+    resumed = train("b", steps=LATE + 2, resume_at=LATE - 1)
+    assert compare(reference, resumed).verdict == "identical"
+    assert compare(open_run(resumed, attempt=0), resumed).verdict == "identical"
+    run = partial(train, rules=FINGERPRINTS, steps=LATE + 2, resume_at=LATE - 1, pieces=2)
+    assert_rounding(open_run(run("c"), attempt=0), "c")
+    bug = BUGS["tanh GELU, late"]
+    result = compare(open_run(run("d", bug=bug.plant), attempt=0), "d")
+    assert (result.first.step, result.first.stream) == (LATE, f"{bug.stream}@fingerprint")
+    assert result.paths[0].endswith("d (attempt 0)")
+
+
+def test_attempts_that_share_no_step_are_an_error():
+    for _ in range(2):
+        train("a", rules=BLOCKS, steps=1, mode="append")
+    with pytest.raises(TapError, match="did not both run any step"):
+        compare(open_run("a", attempt=0), "a")
+
+
+@pytest.mark.slow
+def test_two_ranks_against_one(reference):
+    code = f"""
+        from tests.compare.bugs import BUGS
+        from tests.compare.training import *
+        from tests.support.ranks import fork_ranks
+
+        def work(rank):
+            train("halves", steps={LATE + 2})
+            train("interleaved", steps=3, interleaved=True, sample_id="idx")
+            train("no ids", steps=1, interleaved=True)
+            train("buggy", steps=1, bug=BUGS["tanh GELU in backward alone"].plant)
+
+        torch.optim.AdamW([torch.ones(1)])  # imports much, once for both ranks
+        fork_ranks(work, 2)
+    """
+    run_python(code)
+    result = assert_rounding(reference, "halves")
+    assert not result.unpaired and "each activation gradient is 2 times A's" in result.notes[0]
+    assert_rounding("halves", reference)
+    result = assert_rounding(train("ids", steps=3, sample_id="idx"), "interleaved")
+    assert "paired by sample_id" in str(result)
+    first = compare(reference, "no ids").first
+    assert first.cause == "data" and "record sample_id" in first.meaning
+    assert compare(reference, "buggy").first.stream == BUGS["tanh GELU in backward alone"].stream
+
+
+@pytest.mark.slow
+def test_compiled_against_eager():
+    run = partial(train, rules=[*BLOCKS, {"layers": "self", "record": "state_dict"}], steps=4)
+    assert not assert_rounding(
+        run("a", model="conv"), run("b", model="conv", compiled=True)
+    ).unpaired
+
+
+def test_a_trainer_in_mixed_precision_with_validation_and_dropout():
+    def fit(path, **options):
+        rules = [*models.EVERYTHING, {"layers": ["stem", "blocks.*"], "stages": "val"}]
+        tap = ActivationTap(path, rules=rules, quiet=True)
+        trainer = models.trainer(tap, max_epochs=2, num_sanity_val_steps=0, **options)
+        trainer.fit(models.Model(), models.loader(16), models.loader(8))
+        return path
+
+    table = assert_rounding(fit("a"), fit("b", precision="bf16-mixed")).to_pandas()
+    steps = list(dict.fromkeys(zip(table.stage, table.step, strict=True)))
+    assert steps[3:7] == [("train", 3), ("val", 0), ("val", 1), ("train", 4)]
