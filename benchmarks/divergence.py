@@ -110,7 +110,7 @@ def cost(arguments, verdicts):
 
 def memory(arguments, verdicts):
     peaks = []
-    for streams, steps in ((1, 2), (10, 300), (10, 3000), (100, 300)):
+    for streams, steps in ((1, 2), (5, 200), (5, 2000)):
         for name in "ab":
             with DataSaver(name, mode="overwrite", quiet=True) as saver:
                 for step in range(steps):

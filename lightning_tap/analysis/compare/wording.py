@@ -87,12 +87,11 @@ def _of_forward(found: Measurement, before: Sequence[Measurement], kinds: set[st
     name, kind = found.name, found.stream.kind
     activations = [each for each in before if each.role == "forward"]
     since = f"after {activations[-1].stream}, which agrees" if activations else "before it"
-    if kind == "output":
-        sentence = (
-            f"The forward pass of {name} gives another result, or an operation {since}, does."
-        )
-        if not activations:
-            sentence = f"The forward pass of {name}, or of what comes before it, differs."
+    if kind == "output" and activations:
+        last = activations[-1].stream
+        sentence = f"The forward pass of {name} differs. The record before it, {last}, agrees."
+    elif kind == "output":
+        sentence = f"The forward pass of {name}, or of what comes before it, differs."
     elif kind == "loss":
         sentence = f"The loss differs: look at the loss function, and at what runs {since}."
     else:
