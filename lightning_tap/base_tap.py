@@ -21,18 +21,18 @@ from lightning_tap.write.stats import Stats
 
 
 class BaseTap:
-    """A tap's settings, and the methods that a user calls. It makes one recording for each loop."""
+    """The settings and methods that all taps share. A tap makes one recording for each loop."""
 
     _dry_run_class = DryRun
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = tap_settings(settings)
-        if path := self._settings.path:  # for good, so that a later chdir starts no second run
+        if path := self._settings.path:  # resolved now, so that a later chdir changes nothing
             self._settings = self._settings.model_copy(update={"path": resolve_path(path)})
         self._recording: Recording | None = None
         self._dry_run: DryRun | None = None
         self._in_loop = False
-        """Whether a loop has begun. It has no recording if no rule holds in it."""
+        """Whether a loop has begun. It has no recording if no rule applies to its stages."""
         self._new_id = new_run_id()
         self._progress = Progress()
         self._stats = Stats()
@@ -41,31 +41,52 @@ class BaseTap:
 
     @classmethod
     def from_yaml(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Make a tap from a file whose keys are this class's arguments. Keywords override them."""
+        """Make a tap from a YAML file whose keys are the arguments of this class.
+
+        Args:
+            file: The path of the file.
+            **overrides: Settings that replace those of the file. A rule key applies to every rule.
+
+        Returns:
+            The tap.
+
+        Raises:
+            ConfigError: The file can't be read, or a setting is wrong. The message gives the line.
+
+        Examples:
+            >>> tap = ActivationTap.from_yaml("tap.yaml", every=100)
+        """
         return cls(**load_keys(file, overrides))
 
     @property
     def path(self) -> str | None:
-        """Where the run is; None while that is still for the trainer to say."""
+        """The run's folder or URL. Without a `path` argument, it is None until recording starts."""
         return self._progress.path or self._settings.path
 
     @property
     def stats(self) -> Stats:
-        """Bytes recorded and written, seconds waited, and peak memory, of the latest call."""
+        """Bytes recorded and written, seconds waited, and peak memory, in the latest loop."""
         return self._recording.writer.stats if self._recording else self._stats
 
     def plan(self, model: torch.nn.Module, batch: Any = None, *, steps: int = 1000) -> Preview:
-        """Print and return what would be recorded, from a dry run on a copy of the model.
+        """Print what would be recorded, from a dry run on a copy of the model.
 
-        Without rules, it lists the model's layers. Nothing is written.
+        Nothing is written. Without rules, it lists the model's layers.
 
         Args:
-            model: A LightningModule, whose steps are run, or any module, whose `forward` is.
-            batch: One batch, as the DataLoader makes it. Without one there are no shapes.
-            steps: How many training batches to give the total for.
+            model: A LightningModule, whose steps are run, or another module, whose `forward` is.
+            batch: One batch, as the DataLoader makes it. Without one, there are no shapes.
+            steps: The number of training batches to give the total size for.
+
+        Returns:
+            The streams of each rule, with their shapes and sizes.
 
         Raises:
             ConfigError: A rule does not fit the model, or the model does not take the batch.
+
+        Examples:
+            >>> preview = ActivationTap(layers="blocks.*").plan(model, next(iter(loader)))
+            >>> preview.bytes_per_step
         """
         self._dry_run = self._dry_run_class(self._settings, self)
         try:
@@ -76,10 +97,19 @@ class BaseTap:
     def save(self, name: str, value: Any, *, grad: bool = False) -> None:
         """Record a tensor, or any other value, in the stream `<stage>/custom/<name>`.
 
+        Call it during a step, such as from `training_step`. Outside the trainer's loops it does
+        nothing.
+
         Args:
             name: The last part of the stream's name.
             value: A tensor, an array, a number, text, or lists and mappings of them.
-            grad: Record the gradient too, in `<stage>/custom_grad/<name>`.
+            grad: Also record the gradient, in `<stage>/custom_grad/<name>`.
+
+        Raises:
+            ConfigError: `name` is not text.
+
+        Examples:
+            >>> tap.save("inputs", inputs)
         """
         if torch.compiler.is_compiling():
             compiled.trace_save(self._handle, name, value, grad)
@@ -96,7 +126,16 @@ class BaseTap:
             self._warn_once(f"save({name!r}) is not recorded: {reason}")
 
     def trigger(self, reason: str = "manual") -> None:
-        """Have the flight recorder write the steps around the one under way, or else the last."""
+        """Make the flight recorder write the steps around the current step.
+
+        Between steps, it applies to the last step.
+
+        Args:
+            reason: Text to store with the trigger, for `run.triggers`.
+
+        Raises:
+            ConfigError: No rule has a `window`.
+        """
         if self._dry_run or self._is_sanity_check():
             return
         if self._recording:
@@ -105,7 +144,11 @@ class BaseTap:
             self._warn_once("trigger() writes nothing: this tap is not recording now")
 
     def flush(self) -> None:
-        """Return once all finished steps are committed, so that readers see them."""
+        """Wait until all finished steps are committed, so that readers see them.
+
+        Raises:
+            TapError: A write has failed, and `on_error` is "raise".
+        """
         if self._recording:
             self._recording.writer.flush()
 

@@ -8,7 +8,10 @@ from collections.abc import Iterable
 
 
 class TapError(Exception):
-    """Base of every error of lightning-tap."""
+    """The base class of every error that lightning-tap raises.
+
+    It is raised itself when a write fails, or when a method is called at the wrong time.
+    """
 
 
 class ConfigError(TapError, ValueError):
@@ -16,17 +19,24 @@ class ConfigError(TapError, ValueError):
 
 
 class DamageError(TapError):
-    """A file of a run is missing, cut short or altered."""
+    """A file of a run is missing, truncated or altered. The message names the file."""
 
 
 class NotRecordedError(TapError, KeyError):
-    """The run has no such stream or record."""
+    """The run has no such stream or record. The message says what it has, or what to record."""
 
     __str__ = Exception.__str__  # KeyError would print the message in quotes
 
 
 class TapWarning(UserWarning):
-    """Something that was asked for is not recorded, or may not be what was meant."""
+    """Something that was asked for is not recorded, or may not be what was meant.
+
+    Examples:
+        To make these warnings errors:
+
+        >>> import warnings
+        >>> warnings.simplefilter("error", TapWarning)
+    """
 
 
 def warn(message: str) -> None:
@@ -35,8 +45,8 @@ def warn(message: str) -> None:
     `warnings.warn` would take a second run's warnings for repeats of the first's, and drop them.
     """
     caller = sys._getframe(1)
-    place = caller.f_code.co_filename, caller.f_lineno, caller.f_globals["__name__"]
-    warnings.warn_explicit(message, TapWarning, *place)
+    location = caller.f_code.co_filename, caller.f_lineno, caller.f_globals["__name__"]
+    warnings.warn_explicit(message, TapWarning, *location)
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 3) -> str:

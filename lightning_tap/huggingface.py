@@ -34,7 +34,7 @@ _PRINTERS = ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")
 
 
 @dataclass
-class _Place:
+class _LoopPosition:
     """Where a loop is in its data."""
 
     stage: str
@@ -45,19 +45,19 @@ class _Place:
 class TapCallback(BaseTap, transformers.TrainerCallback):
     """Records activations, gradients and states from transformers' Trainer to a Zarr run.
 
-    A step is one batch on one rank, and schedules count the Trainer's `global_step`. `train` is
-    the stage "train", `evaluate` is "val" and `predict` is "predict". A rule without `stages` holds
-    in the one that was called.
+    A step is one batch on one rank, and schedules count the Trainer's `global_step`. The Trainer's
+    `train` is the stage "train", `evaluate` is "val", and `predict` is "predict". A rule without
+    `stages` applies to the one that was called.
 
     Args:
-        path: A folder or fsspec URL; by default `<name>.zarr` in the Trainer's `output_dir`.
-        **settings: The rule keys and run keys of `ActivationTap`, as in docs/settings.md.
+        path: A folder or an fsspec URL. By default `<name>.zarr` in the Trainer's `output_dir`.
+        **settings: The keywords of `ActivationTap`, where each is explained.
 
     Raises:
         ConfigError: A setting is wrong.
 
-    Example:
-        >>> tap = TapCallback("run.zarr", layers="**.mlp", record=["output", "output_grad"])
+    Examples:
+        >>> tap = TapCallback("new.zarr", layers="**.mlp", record=["output", "output_grad"])
         >>> transformers.Trainer(model, args, train_dataset=data, callbacks=[tap]).train()
     """
 
@@ -69,8 +69,8 @@ class TapCallback(BaseTap, transformers.TrainerCallback):
         self._patches = UndoStack()
         self._stages: tuple[str, ...] = ()
         self._epoch = 0
-        self._training = _Place("train")
-        self._evaluation: _Place | None = None
+        self._training = _LoopPosition("train")
+        self._evaluation: _LoopPosition | None = None
         self._window_start = (-1, 0)
         """The `global_step` of the latest accumulation window, and the number of its first step."""
         self._has_loss = False
@@ -173,9 +173,9 @@ class TapCallback(BaseTap, transformers.TrainerCallback):
             resuming = resuming or (not progress.run_id and was_requeued())
             progress.counts["train"] = trainer.state.global_step
         path = settings.path or default_path(trainer.args.output_dir, settings, progress, ranks)
-        origin = resume_info(progress, resuming, self._new_id)
+        resume_from = resume_info(progress, resuming, self._new_id)
         self._recording = Recording(
-            path, settings, plan, ranks, progress, origin, stages, self._log
+            path, settings, plan, ranks, progress, resume_from, stages, self._log
         )
         self._progress = progress
         try:
@@ -226,7 +226,7 @@ class TapCallback(BaseTap, transformers.TrainerCallback):
             return run(*args, **kwargs)
         is_alone, failed = not self._in_loop, True
         try:
-            self._evaluation = _Place(stage, loader=-1)
+            self._evaluation = _LoopPosition(stage, loader=-1)
             result = run(*args, **kwargs)
             if self._recording and stage in self._stages:
                 session = self._recording.session
@@ -239,29 +239,29 @@ class TapCallback(BaseTap, transformers.TrainerCallback):
                 self._close(failed)
 
     def _around_evaluation_loop(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if place := self._evaluation:
-            place.batch, place.loader = 0, place.loader + 1
+        if where := self._evaluation:
+            where.batch, where.loader = 0, where.loader + 1
         return loop(*args, **kwargs)
 
     def _around_prediction_step(
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         run = partial(step, model, inputs, *args, **kwargs)
-        if (place := self._evaluation) and not self._in_loop:  # only now is the model wrapped
-            self._open((place.stage,))
-        if not (place and (recording := self._recording) and place.stage in self._stages):
+        if (where := self._evaluation) and not self._in_loop:  # only now is the model wrapped
+            self._open((where.stage,))
+        if not (where and (recording := self._recording) and where.stage in self._stages):
             return run()
-        result = self._record_step(recording, place, inputs, run)
+        result = self._record_step(recording, where, inputs, run)
         recording.session.end_step()
         return result
 
     def _record_step(
-        self, recording: Recording, place: _Place, batch: Any, run: Callable[[], Any]
+        self, recording: Recording, where: _LoopPosition, batch: Any, run: Callable[[], Any]
     ) -> Any:
         session, global_step = recording.session, self._trainer.state.global_step
-        position = Position(self._epoch, place.batch, max(0, place.loader), global_step)
-        session.begin_step(place.stage, position, place.batch)
-        place.batch += 1
+        position = Position(self._epoch, where.batch, max(0, where.loader), global_step)
+        session.begin_step(where.stage, position, where.batch)
+        where.batch += 1
         self._has_loss = False
         session.before_forward(batch, self._optimization())
         result = run()

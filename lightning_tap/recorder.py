@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -17,8 +17,18 @@ from lightning_tap.capture.plan import Plan
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.arguments import several
+from lightning_tap.config.keys import OneOrMoreNames, OneOrMoreReductions, TapKeys, given_settings
 from lightning_tap.config.settings import TapSettings, tap_settings
-from lightning_tap.config.values import STAGES
+from lightning_tap.config.values import (
+    STAGES,
+    CastName,
+    CompressionName,
+    KindName,
+    ModeName,
+    OnErrorName,
+    ParametersName,
+    StageName,
+)
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.dry_run import DryRun
 from lightning_tap.errors import ConfigError, TapError, warn
@@ -30,24 +40,42 @@ from lightning_tap.write.stats import Stats
 
 
 class Recorder:
-    """Records from a model while a `step` block is open.
+    """Records from any PyTorch model, in a training loop of your own.
 
-        with Recorder(model, "run.zarr", layers="blocks.*", optimizers=[optimizer]) as recorder:
-            for batch in loader:
-                with recorder.step(batch):
-                    ...
+    Put each batch's work inside `with recorder.step(batch):`. Use the recorder in a `with` block,
+    or call `close` at the end.
 
-    The other keywords are the rule keys and run keys of docs/settings.md.
+    The keywords from `rules` to `storage_options` are the settings of `ActivationTap`, where each
+    is explained. The one difference is that a rule without `stages` applies to all four stages.
 
     Args:
-        optimizers: Schedules count their updates; without any, they count steps.
-        schedulers: Stored with the `optimizer` kind.
-        scaler: Stored with the `optimizer` kind. Gradients are unscaled with or without it.
-        resume: What `state_dict()` returned at the checkpoint that training goes on from.
-        distributed: Under torch.distributed all ranks make a recorder together and write one
-            run. False writes a run of one's own.
+        model: The model to record from.
+        path: A folder or an fsspec URL. It may be left out if `resume` is given.
+        optimizers: The optimizer, or a list of them. Schedules such as `every` count their
+            updates, or steps if there are none. The kinds `optimizer` and `update` need them, and
+            so does `param_grad` in training.
+        schedulers: The learning rate schedulers, which are stored with the kind `optimizer`.
+        scaler: The loss scaler, which is stored with the kind `optimizer`. Gradients are unscaled
+            whether or not it is given.
+        resume: What `state_dict` returned at the checkpoint that training continues from.
+        distributed: Under `torch.distributed`, all ranks make a recorder together and write one
+            run. Set this to False to write a separate run from this process.
         log: A function that takes a dictionary of numbers and their step, such as `wandb.log`. It
-            gets those of the rules with `log: true`, and of a rule that is given as keywords.
+            gets the numbers of the rules with `log: true`, and of a rule given as keywords.
+        **unknown: Other spellings of the settings, such as upper case. Any other key is an error.
+
+    Raises:
+        ConfigError: A setting is wrong, or a rule does not fit the model.
+        TapError: The run can't be opened for writing.
+
+    Examples:
+        >>> with Recorder(model, "new.zarr", layers="blocks.*", optimizers=optimizer) as recorder:
+        ...     for inputs, targets in loader:
+        ...         with recorder.step((inputs, targets)):
+        ...             loss = torch.nn.functional.mse_loss(model(inputs), targets)
+        ...             loss.backward()
+        ...             optimizer.step()
+        ...             optimizer.zero_grad()
     """
 
     def __init__(
@@ -61,8 +89,40 @@ class Recorder:
         resume: Mapping[str, Any] | None = None,
         distributed: bool = True,
         log: LogFunction | None = None,
-        **settings: Any,
+        rules: Sequence[Mapping[str, Any]] | None = None,
+        layers: OneOrMoreNames | None = None,
+        exclude: OneOrMoreNames | None = None,
+        record: KindName | Sequence[KindName] | None = None,
+        tensors: OneOrMoreNames | None = None,
+        parameters: ParametersName | None = None,
+        stages: StageName | Sequence[StageName] | None = None,
+        every: int | None = None,
+        start: int | None = None,
+        stop: int | None = None,
+        at: int | Sequence[int] | Literal["log"] | None = None,
+        first_batches: int | None = None,
+        ranks: int | Sequence[int] | None = None,
+        row_axes: int | None = None,
+        batch_axis: int | None = None,
+        dtype: CastName | torch.dtype | None = None,
+        reduce: OneOrMoreReductions | None = None,
+        window: Mapping[str, Any] | None = None,
+        sample_id: str | int | None = None,
+        name: str = "tap",
+        mode: ModeName = "create",
+        compression: CompressionName = "auto",
+        host_memory: int | str = "1GiB",
+        device_memory: int | str = "256MiB",
+        workers: int | None = None,
+        commit_seconds: float = 30,
+        stall_seconds: float = 120,
+        on_error: OnErrorName = "raise",
+        quiet: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        **unknown: Any,
     ) -> None:
+        settings = given_settings(Recorder.__init__, locals(), TapKeys.__optional_keys__ - {"log"})
+        settings |= unknown
         if log and (settings.get("reduce") or not settings.get("rules")):
             settings["log"] = True  # for the rule that the keywords make
         checked = tap_settings({"path": path, **settings})
@@ -71,16 +131,16 @@ class Recorder:
         if not (path := checked.path or progress.path):
             raise ConfigError("path is missing: write Recorder(model, 'run.zarr', ...)")
         self._given = Optimization(tuple(several(optimizers)), several(schedulers), scaler)
-        ranks = Ranks.detect() if distributed else Ranks()
-        plan = Plan(model, checked.rules, STAGES, ranks.rank, ranks.world_size)
+        group = Ranks.detect() if distributed else Ranks()
+        plan = Plan(model, checked.rules, STAGES, group.rank, group.world_size)
         plan.refuse_hidden_kinds(model)
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._given.optimizers):
             raise ConfigError(f"optimizers={optimizers!r:.60}: give a list of torch optimizers")
         if not self._given.optimizers:
             _refuse_kinds_of_optimizers(checked)
-        origin = resume_info(progress, resume is not None, new_run_id())
+        resume_from = resume_info(progress, resume is not None, new_run_id())
         self._recording = Recording(
-            path, checked, plan, ranks, progress, origin, STAGES, log or None
+            path, checked, plan, group, progress, resume_from, STAGES, log or None
         )
         self._session = self._recording.session
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
@@ -97,7 +157,25 @@ class Recorder:
 
     @classmethod
     def from_yaml(cls, model: nn.Module, file: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Make a recorder from a settings file. Keywords override it, and give the optimizers."""
+        """Make a recorder from a YAML file of settings.
+
+        Args:
+            model: The model to record from.
+            file: The path of the file.
+            **overrides: Settings that replace those of the file, and the arguments that a file
+                can't hold, such as `optimizers`. A rule key applies to every rule.
+
+        Returns:
+            The recorder, ready for its first step.
+
+        Raises:
+            ConfigError: The file can't be read, or a setting is wrong. The message gives the line.
+
+        Examples:
+            >>> with Recorder.from_yaml(model, "tap.yaml", optimizers=optimizer) as recorder:
+            ...     with recorder.step():
+            ...         model(inputs)
+        """
         own = ("optimizers", "schedulers", "scaler", "resume", "distributed")
         objects = {key: overrides.pop(key) for key in own if key in overrides}
         function = {"log": overrides.pop("log")} if callable(overrides.get("log")) else {}
@@ -105,7 +183,7 @@ class Recorder:
 
     @property
     def path(self) -> str:
-        """Where the run is."""
+        """The run's folder or URL."""
         return self._recording.writer.path
 
     @property
@@ -121,7 +199,7 @@ class Recorder:
         Args:
             batch: What the model's `forward` takes: a tensor, a tuple of arguments or a mapping
                 of keyword arguments. Without one there are no shapes.
-            steps: How many training batches to give the total for.
+            steps: The number of training batches to give the total size for.
 
         Returns:
             The streams of each rule, with their shapes and sizes. Without rules, all layers.
@@ -129,8 +207,8 @@ class Recorder:
         Raises:
             ConfigError: The model can't be copied, or does not take the batch.
 
-        Example:
-            >>> recorder.plan(next(iter(loader))).bytes_per_step
+        Examples:
+            >>> recorder.plan(inputs).bytes_per_step
         """
         self._dry_run, self._has_planned = DryRun(self._settings, self), True
         try:
@@ -142,16 +220,31 @@ class Recorder:
     def step(
         self,
         batch: Any = None,
-        stage: str = "train",
+        stage: StageName = "train",
         *,
         epoch: int | None = None,
         batch_idx: int | None = None,
         dataloader_idx: int | None = None,
     ) -> Iterator[None]:
-        """Make the block one step: the forward pass, and any backward pass and update.
+        """Make a `with` block one step: the forward pass, and any backward pass and update.
 
-        The keywords go into the index. A pass over the data ends when `stage` or `epoch` changes,
-        or when `batch_idx` starts again at 0 in the first loader.
+        The keywords are stored in the index of each stream. A pass over the data ends when `stage`
+        or `epoch` changes, or when `batch_idx` starts again at 0 in the first loader.
+
+        Args:
+            batch: The batch, for the kind `batch` and for `sample_id`.
+            stage: The stage that the step belongs to.
+            epoch: The number of the epoch.
+            batch_idx: The number of the batch in its loader.
+            dataloader_idx: The number of the loader, if there are several.
+
+        Raises:
+            ConfigError: There is no such stage.
+            TapError: The recorder is closed or already in a step, or a write has failed.
+
+        Examples:
+            >>> with recorder.step(inputs, "val", epoch=3), torch.no_grad():
+            ...     model(inputs)
         """
         session = self._session
         if stage not in STAGES:
@@ -185,7 +278,19 @@ class Recorder:
         return number if batch_idx is None else batch_idx
 
     def loss(self, loss: Any) -> None:
-        """Give the step's loss, for the `loss` kind and for a flight recorder's triggers."""
+        """Report the step's loss, for the kind `loss` and for a flight recorder's triggers.
+
+        Args:
+            loss: The loss, as a tensor or a number.
+
+        Raises:
+            TapError: No step has begun yet, or the recorder is closed.
+
+        Examples:
+            >>> with recorder.step():
+            ...     loss = torch.nn.functional.mse_loss(model(inputs), targets)
+            ...     recorder.loss(loss)
+        """
         if not self._dry_run:
             self._require_step("loss")
             self._session.record_loss(loss)
@@ -196,10 +301,14 @@ class Recorder:
         Args:
             name: The last part of the stream's name.
             value: A tensor, an array, a number, text, or lists and mappings of them.
-            grad: Record the gradient too, in `<stage>/custom_grad/<name>`.
+            grad: Also record the gradient, in `<stage>/custom_grad/<name>`.
 
         Raises:
             TapError: No step has begun yet, or the recorder is closed.
+
+        Examples:
+            >>> with recorder.step():
+            ...     recorder.save("probabilities", model(inputs).softmax(-1))
         """
         if torch.compiler.is_compiling():
             compiled.trace_save(self._handle, name, value, grad)
@@ -213,7 +322,23 @@ class Recorder:
             warn(f"save({name!r}) {SAVED_IN_A_WORKER}")
 
     def trigger(self, reason: str = "manual") -> None:
-        """Have the flight recorder write the steps around the one under way, or else the last."""
+        """Make the flight recorder write the steps around the current step.
+
+        Between steps, it applies to the last step.
+
+        Args:
+            reason: Text to store with the trigger, for `run.triggers`.
+
+        Raises:
+            ConfigError: No rule has a `window`.
+            TapError: No step has begun yet, or the recorder is closed.
+
+        Examples:
+            >>> with Recorder(model, "new.zarr", layers="blocks.*", window={"before": 8}) as flight:
+            ...     with flight.step():
+            ...         model(inputs)
+            ...     flight.trigger("accuracy fell")
+        """
         if not self._dry_run:
             self._require_step("trigger")
             self._session.trigger(reason)
@@ -223,11 +348,25 @@ class Recorder:
             raise TapError(f"{method}() needs a step: call it inside `with recorder.step():`")
 
     def flush(self) -> None:
-        """Return once all finished steps are committed, so that readers see them."""
+        """Wait until all finished steps are committed, so that readers see them.
+
+        Raises:
+            TapError: A write has failed, and `on_error` is "raise".
+        """
         self._recording.writer.flush()
 
     def state_dict(self) -> dict[str, Any]:
-        """Flush, and return what to keep in a checkpoint and to give as `resume`."""
+        """Flush, and return the recorder's position, to keep in a checkpoint.
+
+        Returns:
+            The value to give as `resume` when training continues from that checkpoint.
+
+        Raises:
+            TapError: It is called inside a step.
+
+        Examples:
+            >>> checkpoint = {"model": model.state_dict(), "recorder": recorder.state_dict()}
+        """
         if self._session.in_step:
             raise TapError("state_dict() is called inside a step: call it after the step's block")
         progress = self._recording.checkpoint()
@@ -236,7 +375,11 @@ class Recorder:
         return progress.as_dict()
 
     def close(self) -> None:
-        """Remove the hooks, flush, and end the background threads. Closing twice does nothing."""
+        """Remove the hooks, flush, and stop the background threads. Closing twice does nothing.
+
+        Raises:
+            TapError: A write has failed, and `on_error` is "raise".
+        """
         self.__exit__(None)
 
     def __enter__(self) -> Self:
@@ -275,5 +418,7 @@ def _refuse_kinds_of_optimizers(settings: TapSettings) -> None:
         kinds = ["optimizer", "update"]
         if "train" in (rule.stages or STAGES):  # in other stages, backward alone gives gradients
             kinds.append("param_grad")
-        if needy := sorted(set(rule.record).intersection(kinds)):
-            raise ConfigError(f"recording {needy[0]!r} needs the optimizer: add optimizers=[...]")
+        if needing_optimizer := sorted(set(rule.record).intersection(kinds)):
+            raise ConfigError(
+                f"recording {needing_optimizer[0]!r} needs the optimizer: add optimizers=[...]"
+            )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_tap.analysis import summary
 from lightning_tap.analysis.compare.result import Comparison
@@ -11,6 +11,7 @@ from lightning_tap.analysis.compare.walk import compare_runs
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.samples import Sample, samples
 from lightning_tap.config.arguments import several
+from lightning_tap.config.values import StageName
 from lightning_tap.errors import ConfigError, require_torch, warn
 from lightning_tap.read import structures
 from lightning_tap.read.reader import RunReader
@@ -22,6 +23,22 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from tensordict import TensorDict
 
+PlotName = Literal[
+    "loss",
+    "output",
+    "input",
+    "output_grad",
+    "input_grad",
+    "param_grad",
+    "sample_grad_norm",
+    "state_dict",
+    "update",
+    "custom",
+    "dead_units",
+    "zeros",
+    "updates",
+]
+
 
 def open_run(
     path: str | os.PathLike[str],
@@ -31,20 +48,44 @@ def open_run(
     strict: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Run":
-    """Open a run for reading, also while it is being written.
+    """Open a run for reading. This also works while the run is being written.
 
     Args:
         path: A folder or an fsspec URL.
-        attempt: Show the run as it was at the end of this attempt, before a resume superseded it.
-        incomplete: Show `run.incomplete_steps` too, with the records of the ranks that have them.
-        strict: False reads a run that another tool rewrote, and takes a missing chunk for zeros.
-        storage_options: Passed to fsspec, for a URL.
+        attempt: Show the run as it was at the end of this attempt, before a resume replaced some
+            of its steps. Attempts count from 0.
+        incomplete: Also show `run.incomplete_steps`, with the records of the ranks that have them.
+        strict: Set this to False to read a run that another tool has rewritten. A missing chunk
+            then reads as zeros.
+        storage_options: Passed to fsspec, if `path` is a URL.
+
+    Returns:
+        The run, with the steps that are committed at this moment.
+
+    Raises:
+        TapError: There is no run at `path`, or the storage can't be reached.
+        ConfigError: The run has no such attempt.
+        DamageError: The run's metadata is damaged.
+
+    Examples:
+        >>> run = open_run("run.zarr")
+        >>> activations = run["train/output/blocks.0"].read(step=2)
     """
     return Run(open_store(path, storage_options), attempt, strict, incomplete)
 
 
 class Run:
-    """A recording, as of the moment that it was opened or refreshed. `run[name]` is a stream."""
+    """A recorded run, as it was when it was opened or last refreshed. `open_run` returns one.
+
+    `run[name]` is a `Stream`, `name in run` tests for one, and iterating gives the streams' names.
+
+    Attributes:
+        path: The run's folder or URL.
+
+    Examples:
+        >>> run = open_run("run.zarr")
+        >>> {name: run[name].steps for name in run if "/output/" in name}
+    """
 
     def __init__(
         self, store: Store, attempt: int | None, strict: bool, incomplete: bool = False
@@ -53,39 +94,60 @@ class Run:
         self._reader = RunReader(store, attempt, strict, incomplete)
 
     def refresh(self) -> None:
-        """Take in the steps that have been committed since. Streams in hand show them too."""
+        """Load the steps that have been committed since the run was opened or last refreshed.
+
+        Streams that were already taken from the run show the new steps too.
+        """
         self._reader.refresh()
 
     @property
     def streams(self) -> list[str]:
-        """The names of the streams, in natural order."""
+        """The names of the streams, sorted so that `blocks.2` comes before `blocks.10`."""
         return self._reader.streams
 
     @property
     def attempts(self) -> list[dict[str, Any]]:
-        """Each opening for writing, with its settings, library versions, and each rank's state."""
+        """One entry for each time that the run was opened for writing.
+
+        An entry has the settings, the library versions, and the state in which each rank ended.
+        """
         return self._reader.attempts
 
     @property
     def partial_steps(self) -> dict[str, list[int]]:
-        """By stage, the steps that an exception ended. Only some streams have a record of them."""
+        """For each stage, the steps that an exception interrupted. Only some streams have them."""
         return self._reader.partial_steps
 
     @property
     def incomplete_steps(self) -> dict[str, list[int]]:
-        """By stage, the steps that only some ranks have committed: the others lag, or have died.
+        """For each stage, the steps that only some ranks have committed.
 
-        They are hidden, unless the run is opened with `incomplete=True`.
+        The other ranks are behind, or have died. These steps are hidden, unless the run is opened
+        with `incomplete=True`.
         """
         return self._reader.incomplete_steps
 
     @property
     def triggers(self) -> list[dict[str, Any]]:
-        """The flight recorder's triggers: stage, step, rank, attempt and reason, and as first_step
-        and last_step the dump that was written, or None."""
+        """The flight recorder's triggers.
+
+        Each has `stage`, `step`, `rank`, `attempt` and `reason`. `first_step` and `last_step` give
+        the steps that were written for it, and are None if none were.
+        """
         return self._reader.triggers
 
     def __getitem__(self, name: str) -> Stream:
+        """Return a stream.
+
+        Args:
+            name: The stream's name, such as "train/output/blocks.0".
+
+        Returns:
+            The stream. Its values are read only when they are asked for.
+
+        Raises:
+            NotRecordedError: There is no such stream. The message lists the nearest names.
+        """
         return self._reader[name]
 
     def __contains__(self, name: object) -> bool:
@@ -100,31 +162,62 @@ class Run:
     def _repr_html_(self) -> str:
         return summary.as_html(self._reader)
 
-    def state_dict(self, step: int, stage: str = "train") -> dict[str, Any]:
-        """Return the recorded parameters and buffers that a step's forward pass ran with."""
+    def state_dict(self, step: int, stage: StageName = "train") -> dict[str, Any]:
+        """Return the parameters and buffers that a step's forward pass ran with.
+
+        Args:
+            step: A step at which the kind `state_dict` is recorded.
+            stage: The step's stage.
+
+        Returns:
+            The recorded entries, with torch tensors, ready for `load_state_dict`.
+
+        Raises:
+            NotRecordedError: The step has no `state_dict`.
+
+        Examples:
+            >>> model.load_state_dict(run.state_dict(2))
+        """
         return structures.state_dict(self._reader, step, stage)
 
     def optimizer_state_dict(self, step: int, optimizer: int = 0) -> dict[str, Any]:
-        """Return an optimizer's state from before a step's update, for `load_state_dict`."""
+        """Return an optimizer's state from before a step's update.
+
+        Args:
+            step: A training step at which the kind `optimizer` is recorded with `layers: self`.
+            optimizer: The optimizer's number, if there were several.
+
+        Returns:
+            The state, ready for the optimizer's `load_state_dict`.
+
+        Raises:
+            NotRecordedError: The step has no state of that optimizer, or only part of it.
+
+        Examples:
+            >>> optimizer.load_state_dict(run.optimizer_state_dict(2))
+        """
         return structures.optimizer_state(self._reader, step, optimizer)
 
     def batch(
-        self, step: int, rank: int | None = None, stage: str = "train", *, numpy: bool = False
+        self, step: int, rank: int | None = None, stage: StageName = "train", *, numpy: bool = False
     ) -> Any:
-        """Return a step's batch in its original structure, with None for what was left out.
+        """Return a step's batch.
 
         Args:
-            step: A step at which the batch is recorded.
-            rank: Whose batch. By default that of the lowest rank that recorded one.
+            step: A step at which the kind `batch` is recorded.
+            rank: The rank whose batch to return. By default the lowest that recorded one.
             stage: The step's stage.
-            numpy: Give what was a NumPy array as an array, with its mask if it had one. By
-                default, arrays of numbers come as tensors, and arrays of text as lists.
+            numpy: Return NumPy arrays as the arrays that they were, with their masks. By default,
+                arrays of numbers become tensors, and arrays of text become lists.
+
+        Returns:
+            The batch in its original structure, with None for the entries that were not recorded.
 
         Raises:
             NotRecordedError: The step has no batch.
 
-        Example:
-            >>> images, labels = run.batch(12)
+        Examples:
+            >>> batch = run.batch(2)
         """
         return structures.batch(self._reader, step, rank, stage, numpy)
 
@@ -138,15 +231,26 @@ class Run:
         *,
         rank: int = 0,
     ) -> None:
-        """Load the state that a training step began with, and set torch's random state.
+        """Load the state that a training step began with, so that the step can be run again.
+
+        This also sets torch's random state, if the kind `rng` is recorded. With no object given,
+        it sets only that.
 
         Args:
             step: A step at which the state is recorded.
-            model: The model. With none of the objects given, only the random state is set.
-            optimizer: The optimizer, or a list of all.
-            scheduler: The scheduler, or a list of all.
+            model: The model to load the `state_dict` into.
+            optimizer: The optimizer, or a list of all optimizers.
+            scheduler: The learning rate scheduler, or a list of all schedulers.
             scaler: The loss scaler.
-            rank: Whose random state to set.
+            rank: The rank whose random state to set.
+
+        Raises:
+            NotRecordedError: The step lacks the state of one of the objects.
+            ConfigError: The model or the schedulers differ from those that were recorded.
+
+        Examples:
+            >>> run.restore(2, model, optimizer)
+            >>> outputs = model(run.batch(2)["x"])
         """
         require_torch("restore")
         from lightning_tap.replay.restore import restore
@@ -156,8 +260,18 @@ class Run:
     def first_nonfinite(self) -> NonFinite | None:
         """Find the first record, in the order of execution, that holds a NaN or an infinity.
 
-        It has `.stream` and `.step`, and `.rank`, `.call` and `.repeat`. The -inf of a mask, and
-        the gradients that overflow under a loss scaler, count only if there is nothing worse.
+        Two kinds of infinity are normal: the -inf of an attention mask, and gradients that overflow
+        under a loss scaler. They are reported only if there is nothing else.
+
+        Returns:
+            Where the record is, or None if all recorded values are finite.
+
+        Raises:
+            DamageError: A record can't be read.
+
+        Examples:
+            >>> if found := run.first_nonfinite():
+            ...     print(found.stream, found.step)
         """
         return first_nonfinite(self._reader, self.streams)
 
@@ -171,7 +285,7 @@ class Run:
 
         Args:
             streams: Names or globs, in which `*` stands for any text. By default all streams.
-            progress: Show a bar, in a terminal or a notebook.
+            progress: Show a progress bar, in a terminal or a notebook.
 
         Returns:
             The columns `stream`, `stage`, `kind` and `name` (without "@stats" or "@moments");
@@ -183,7 +297,7 @@ class Run:
         Raises:
             NotRecordedError: A name or a glob matches no stream.
 
-        Example:
+        Examples:
             >>> table = run.to_pandas("train/output/*")
             >>> table.pivot_table(index="step", columns="name", values="rms").plot()
         """
@@ -191,7 +305,7 @@ class Run:
 
         return to_pandas(self._reader, streams, progress)
 
-    def samples(self, step: int, stage: str = "train") -> "pandas.DataFrame":
+    def samples(self, step: int, stage: StageName = "train") -> "pandas.DataFrame":
         """Return the samples of a step on all ranks, with the largest gradient first.
 
         Args:
@@ -203,13 +317,13 @@ class Run:
             parameters of all recorded layers, each counted once; `layer`, the innermost recorded
             layer with the sample's largest norm; `repeated`, which is True if the id has come
             before in this epoch; and `backward`, the number of the backward pass in the step.
-            What the run has not recorded is None or NaN.
+            A value that the run has not recorded is None or NaN.
 
         Raises:
             NotRecordedError: The step has neither ids nor norms.
 
-        Example:
-            >>> run.samples(run.triggers[0]["step"]).head()
+        Examples:
+            >>> run.samples(2).head()
         """
         import pandas
 
@@ -217,25 +331,37 @@ class Run:
 
     def plot(
         self,
-        name: str,
+        name: PlotName | str,
         *,
-        stage: str | None = None,
+        stage: StageName | None = None,
         layers: str | Collection[str] | None = None,
         steps: range | None = None,
         unit_axis: int | None = None,
         progress: bool = True,
     ) -> "Figure":
-        """Draw one of the report's plots, as a matplotlib figure.
+        """Draw one of the report's plots.
 
         Args:
-            name: "loss"; "output", "input", "output_grad", "input_grad", "param_grad",
-                "state_dict", "update", "sample_grad_norm" or "custom", for their size;
-                "dead_units", "zeros" or "updates"; or a kind and a reduction, as in "output@mean".
-            stage: By default "train", or else the first that has such streams.
-            layers: Names or globs, as in a rule. By default all.
-            steps: The steps to read, such as range(100, 200) or range(0, 10**6, 100).
-            unit_axis: For "dead_units". By default the last axis, or axis 1 of four or more.
-            progress: Show a bar, in a terminal or a notebook.
+            name: "loss" for the loss curve. A kind, such as "output" or "param_grad", for the size
+                of its tensors by layer and step. "dead_units", "zeros" or "updates" for those
+                plots. Or a kind with a reduction, such as "output@mean".
+            stage: By default "train", or else the first stage that has such streams.
+            layers: Names or globs, as in a rule. By default all layers.
+            steps: The steps to read, such as `range(100, 200)` or `range(0, 10**6, 100)`.
+            unit_axis: The axis of the units, for "dead_units". By default the last axis, or axis 1
+                for tensors with four or more axes.
+            progress: Show a progress bar, in a terminal or a notebook.
+
+        Returns:
+            A matplotlib figure.
+
+        Raises:
+            ConfigError: There is no plot of that name, or `layers` matches nothing.
+            NotRecordedError: The run lacks the streams that the plot needs.
+            DamageError: A record can't be read.
+
+        Examples:
+            >>> run.plot("output", layers="blocks.*").savefig("outputs.png")
         """
         from lightning_tap.analysis.report.plots import plot  # loads matplotlib
 
@@ -248,9 +374,25 @@ class Run:
         unit_axis: int | None = None,
         progress: bool = True,
     ) -> Path:
-        """Write all plots and the first non-finite value to one HTML file, and return its path.
+        """Write all plots and the first non-finite value to one HTML file.
 
-        By default, the report of x.zarr is x-report.html in the current folder.
+        Streams that can't be read are left out, with a `TapWarning`.
+
+        Args:
+            path: A local file. By default, the report of `x.zarr` is `x-report.html` in the
+                current folder.
+            unit_axis: The axis of the units, for the plot of dead units. By default the last axis,
+                or axis 1 for tensors with four or more axes.
+            progress: Show a progress bar, in a terminal or a notebook.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            ConfigError: `path` is not a local file in a folder that exists and can be written to.
+
+        Examples:
+            >>> run.report("report.html")
         """
         from lightning_tap.analysis.report.page import write_report
 
@@ -280,7 +422,7 @@ class Run:
             streams: Names or globs, in which `*` stands for any text. By default all.
             steps: The steps to copy, in every stage. By default all.
             storage_options: Passed to fsspec, if `path` is a URL.
-            progress: Show a bar, in a terminal or a notebook.
+            progress: Show a progress bar, in a terminal or a notebook.
 
         Returns:
             The copy, opened.
@@ -290,8 +432,8 @@ class Run:
             ConfigError: `path` is not empty, or lies in this run.
             DamageError: A file that is needed is missing or damaged.
 
-        Example:
-            >>> part = run.copy("part.zarr", streams="train/output/*", steps=range(20, 30))
+        Examples:
+            >>> part = run.copy("part.zarr", streams="train/output/*", steps=range(2, 4))
         """
         from lightning_tap.housekeeping.copy import copy_run
 
@@ -312,17 +454,29 @@ class Run:
         coordinates: bool = False,
         progress: bool = True,
     ) -> "TensorDict":
-        """Write streams as a memory-mapped TensorDict, in their original dtypes, and open it.
+        """Export streams as a memory-mapped TensorDict, in their original dtypes.
 
         Args:
-            path: A new or empty local folder, which `TensorDict.load_memmap` then opens.
+            path: A new or empty local folder. `TensorDict.load_memmap` opens it later.
             columns: For each key, a stream or its name. Records are paired by step, rank and call.
-            row_axes: How many leading axes fold into rows: 2 makes a row of each token. A stream
-                with fewer axes, such as a label, is repeated over its sample's rows.
+            row_axes: How many leading axes are flattened into rows. With 2, each token is a row. A
+                stream with fewer axes, such as a label, is repeated for each row of its sample.
             where: A mask, such as the attention mask. The rows where it is 0 are dropped.
-            per_sample: Columns to repeat over their sample's rows although they have more axes.
-            coordinates: Add the columns step, rank, call, sample and position.
-            progress: Show a bar, in a terminal or a notebook.
+            per_sample: Columns to repeat for each row of their sample, whatever their shape.
+            coordinates: Add the columns `step`, `rank`, `call`, `sample` and `position`.
+            progress: Show a progress bar, in a terminal or a notebook.
+
+        Returns:
+            The exported rows, opened.
+
+        Raises:
+            ConfigError: `path` is not an empty local folder, or a column is not a stream.
+            NotRecordedError: The run has no stream of a given name.
+            TapError: The streams don't pair up, there are no rows, or the disk has no room.
+
+        Examples:
+            >>> rows = run.to_memmap("rows", {"x": "train/output/blocks.0"})
+            >>> rows["x"].shape
         """
         require_torch("Exporting")
         from lightning_tap.replay.export import export
@@ -330,7 +484,9 @@ class Run:
 
         def stream(given: str | Stream) -> Stream:
             if not isinstance(given, str | Stream):
-                raise ConfigError(f"a {type(given).__name__} is no stream: give one of run.streams")
+                raise ConfigError(
+                    f"a {type(given).__name__} is not a stream: give one of run.streams"
+                )
             return self[given] if isinstance(given, str) else given
 
         if not isinstance(columns, Mapping):
@@ -355,9 +511,9 @@ def compare(
         b: The run to check. To check a resume, give `open_run(path, attempt=0)` as `a`, and the
             path as `b`.
         noise: A rerun of `a` that differs in a harmless way. It sets the tolerances.
-        rename: For layers that `b` calls otherwise, their names in `a` and in `b`. A layer's
-            children and parameters follow it.
-        progress: Show a bar, in a terminal or a notebook.
+        rename: For layers that were renamed, a mapping from the name in `a` to the name in `b`.
+            It also applies to a layer's children and parameters.
+        progress: Show a progress bar, in a terminal or a notebook.
 
     Returns:
         The result, with `verdict` ("identical", "rounding" or "diverged") and `first`.
@@ -367,7 +523,7 @@ def compare(
         ConfigError: `rename` names a layer that neither run has.
         DamageError: A record can't be read.
 
-    Example:
+    Examples:
         >>> result = compare("before.zarr", "after.zarr")
         >>> if result.first:
         ...     print(result.first.step, result.first.stream, result.first.meaning)

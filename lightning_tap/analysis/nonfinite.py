@@ -28,7 +28,15 @@ _NEVER: _Time = (1 << 62,)
 
 
 class NonFinite(NamedTuple):
-    """A run's first NaN or infinity is in `run[stream].read(step, rank, call, repeat)`."""
+    """Where a run's first NaN or infinity is: in `run[stream].read(step, rank, call, repeat)`.
+
+    Attributes:
+        stream: The stream's name.
+        step: The step.
+        rank: The rank that recorded it.
+        call: Which call of the layer in that step it is, from 0.
+        repeat: Which gradient of the same tensor it is, from 0.
+    """
 
     stream: str
     step: int

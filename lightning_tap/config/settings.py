@@ -39,8 +39,8 @@ class Window(_Settings):
 
     _example = "{before: 8, after: 2}"
 
-    before: values.Count = Field(8, description="Steps to write from before the trigger's.")
-    after: values.Count = Field(2, description="Steps to write from after it.")
+    before: values.Count = Field(8, description="How many steps before the trigger to write.")
+    after: values.Count = Field(2, description="How many steps after the trigger to write.")
     spike: values.FactorOrOff = Field(
         10.0, description="How many deviations above the loss's trend make a spike, or off."
     )
@@ -188,10 +188,10 @@ def _explain(error: ValidationError, model: type[BaseModel], at: Callable[[KeyPa
             f"{where}unknown key {own[0]!r}: did you mean {nearest(str(own[0]), known, 1)}? "
             f"The keys are: {', '.join(known)}"
         )
-    mend = problem["msg"].removeprefix("Value error, ")
+    hint = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "too_short":
-        mend = "give at least one value, or leave the key out"
+        hint = "give at least one value, or leave the key out"
     if not own:
-        return where + mend
+        return where + hint
     shown = "" if own[0] == "storage_options" else f"={problem['input']!r}"
-    return f"{where}{own[0]}{shown}: {mend}"
+    return f"{where}{own[0]}{shown}: {hint}"

@@ -36,6 +36,9 @@ KindName = Literal[
 ]
 CompressionName = Literal["auto", "fast", "small", "none"]
 ModeName = Literal["create", "append", "overwrite"]
+OnErrorName = Literal["raise", "warn"]
+ParametersName = Literal["all", "trainable"]
+CastName = Literal["bfloat16", "float16"]
 STAGES: tuple[str, ...] = get_args(StageName)
 
 _LEAST_MEMORY = 64 << 10
@@ -170,11 +173,9 @@ Kinds = Annotated[tuple[Annotated[KindName, _one_of(KindName)], ...], *_MANY]
 Stage = Annotated[StageName, _one_of(StageName, validate="val", validation="val", fit="train")]
 Stages = Annotated[tuple[Stage, ...], *_MANY]
 Compression = Annotated[CompressionName, _one_of(CompressionName, off="none", false="none")]
-_Parameters = Literal["all", "trainable"]
-Parameters = Annotated[_Parameters, _one_of(_Parameters)]
+Parameters = Annotated[ParametersName, _one_of(ParametersName)]
 Mode = Annotated[ModeName, _one_of(ModeName)]
-OnError = Annotated[Literal["raise", "warn"], _one_of(Literal["raise", "warn"])]
-_Cast = Literal["bfloat16", "float16"]
-Cast = Annotated[_Cast, _one_of(_Cast, bf16="bfloat16", fp16="float16", half="float16")]
+OnError = Annotated[OnErrorName, _one_of(OnErrorName)]
+Cast = Annotated[CastName, _one_of(CastName, bf16="bfloat16", fp16="float16", half="float16")]
 
 _COUNTS: TypeAdapter[tuple[int, ...]] = TypeAdapter(Counts)

@@ -26,10 +26,19 @@ INCOMPLETE = (
 
 
 class Stream:
-    """The records of one name in a run, such as `run["train/output/blocks.0"]`.
+    """All records of one name in a run, such as `run["train/output/blocks.0"]`.
 
-    `read` and `tensor` give one step's record. Slicing, `len` and `shape` see the records as one
-    array of rows, in the order (step, rank, call, repeat).
+    There are two ways to read a stream. `read` and `tensor` return the record of one step. Slicing,
+    `len` and `shape` treat all records as one array of rows, ordered by step, rank, call and
+    repeat. A row of an activation is one sample.
+
+    Attributes:
+        name: The stream's name.
+
+    Examples:
+        >>> stream = run["train/output/blocks.0"]
+        >>> one_step = stream.read(2)
+        >>> first_rows = stream[:10]
     """
 
     def __init__(
@@ -65,31 +74,48 @@ class Stream:
 
     @property
     def index(self) -> NDArray[Any]:
-        """A structured array with a row for each record. -1 stands for unknown."""
+        """A structured array with a row for each record. The value -1 means unknown.
+
+        Its columns include `step`, `rank`, `call`, `repeat`, `attempt`, `epoch`, `batch_idx`,
+        `dataloader_idx` and `global_step`.
+        """
         return self._records.table.copy()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of rows, and the shape of one."""
+        """The number of rows, followed by the shape of one row."""
         return (len(self._as_rows), *self._as_rows.row_shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The NumPy dtype of the rows: float32 for bfloat16 and float8."""
+        """The NumPy dtype of the rows. For bfloat16 and float8, it is float32."""
         return self._as_rows.dtype
 
     @property
     def reduction(self) -> str | None:
-        """How the tensors were reduced, such as "mean:2,3" or a function's name; else None."""
+        """How the tensors were reduced, such as "mean:2,3" or a function's name, or None."""
         return self._records.parts[-1].info.reduce
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """For a stream of `stats` or `moments`, the names along a record's axis; else empty."""
+        """For `stats` and `moments`, the names of the numbers in a record. Otherwise empty."""
         return self._records.parts[-1].info.fields
 
     def select(self, **columns: int | Iterable[int]) -> "Stream":
-        """Return the stream of the records whose index has these values, or one of several."""
+        """Select records by the columns of `index`.
+
+        Args:
+            **columns: For each column, the value that a record must have, or several to allow.
+
+        Returns:
+            A stream of the records that match all columns.
+
+        Raises:
+            ConfigError: The index has no such column.
+
+        Examples:
+            >>> early = run["train/output/blocks.0"].select(rank=0, step=range(3))
+        """
         fixed = {
             name: v if isinstance(v, range) or not isinstance(v, Iterable) else list(v)
             for name, v in columns.items()
@@ -101,17 +127,52 @@ class Stream:
     def read(
         self, step: int, rank: int | None = None, call: int | None = None, repeat: int | None = None
     ) -> Any:
-        """Return a step's record as a NumPy array in its original shape, or as the value it was.
+        """Return the record of one step.
 
-        Without `rank`, the ranks' batches are joined, a replicated tensor comes once and a sharded
-        one assembled. `call` and `repeat` are needed only where a step has several.
+        Args:
+            step: The step.
+            rank: The rank whose record to return. By default the batches of all ranks are joined,
+                a replicated tensor is returned once, and a sharded tensor is assembled.
+            call: Which call of the layer, from 0. Needed only if the step has several.
+            repeat: Which gradient of the same tensor, from 0. Needed only if the step has several.
+
+        Returns:
+            A NumPy array in the original shape, with float32 in place of bfloat16 and float8. A
+            value that was not a tensor is returned as it was given.
+
+        Raises:
+            NotRecordedError: There is no record of that step, rank, call or repeat.
+            TapError: The step has several calls or repeats and none was chosen, or the ranks'
+                shapes can't be joined.
+            DamageError: A file of the record is missing or damaged.
+
+        Examples:
+            >>> array = run["train/output/blocks.0"].read(2)
         """
         return self._value(self._find(step, rank, call, repeat), rank, as_torch=False)
 
     def tensor(
         self, step: int, rank: int | None = None, call: int | None = None, repeat: int | None = None
     ) -> "torch.Tensor":
-        """As `read`, but return a torch tensor in the original dtype, bit for bit."""
+        """Return the record of one step as a torch tensor.
+
+        Args:
+            step: The step.
+            rank: The rank whose record to return. By default all ranks are joined, as in `read`.
+            call: Which call of the layer, from 0. Needed only if the step has several.
+            repeat: Which gradient of the same tensor, from 0. Needed only if the step has several.
+
+        Returns:
+            A CPU tensor in the original shape and dtype, equal bit for bit to what was recorded.
+
+        Raises:
+            NotRecordedError: There is no record of that step, rank, call or repeat.
+            TapError: As in `read`, or torch is not installed.
+            DamageError: A file of the record is missing or damaged.
+
+        Examples:
+            >>> tensor = run["train/output/blocks.0"].tensor(2)
+        """
         require_torch("Reading tensors")
         return self._value(self._find(step, rank, call, repeat), rank, as_torch=True)
 
@@ -129,17 +190,29 @@ class Stream:
             NotRecordedError: The run has no ids, or none of this stream's steps has this one.
             TapError: The stream has no row for each sample, or has several calls in a step.
 
-        Example:
-            >>> rows = run["train/output/head"].sample(77)
+        Examples:
+            >>> rows = run["train/output/head"].sample(7)
             >>> {step: row.argmax() for step, row in rows.items()}
         """
         return rows_of_sample(self._records, self._records_of, id)
 
     def to_dask(self, block_size: int | str | None = None) -> "dask.array.Array":
-        """Return the rows, as they are now, as a Dask array that reads nothing until it computes.
+        """Return the rows as a Dask array, which reads nothing until it is computed.
 
-        Blocks end where stored chunks do. `block_size`, in bytes or as text such as `64MiB`, is
-        their upper limit, and by default Dask's `array.chunk-size`. A row is never split.
+        Args:
+            block_size: The largest size of a Dask block, in bytes or as text such as "64MiB". By
+                default Dask's `array.chunk-size`. Blocks end where stored chunks end, and a row is
+                never split.
+
+        Returns:
+            An array of the rows that the stream has now. A later `run.refresh()` doesn't change it.
+
+        Raises:
+            TapError: Dask is not installed.
+            ConfigError: `block_size` is not a size.
+
+        Examples:
+            >>> mean = run["train/output/blocks.0"].to_dask().mean(axis=0).compute()
         """
         return lazy.to_dask(self._as_rows, block_size)
 
@@ -150,7 +223,21 @@ class Stream:
         return len(self._records) > 0
 
     def __getitem__(self, rows: Any) -> NDArray[Any]:
-        """Index the rows as NumPy does. Only the chunks that hold the result are read."""
+        """Index the rows as NumPy does. Only the chunks that hold the result are read.
+
+        Args:
+            rows: Any NumPy index, on any axis.
+
+        Returns:
+            The values, as a NumPy array.
+
+        Raises:
+            IndexError: The index is out of range.
+            DamageError: A file that is needed is missing or damaged.
+
+        Examples:
+            >>> first_unit = run["train/output/blocks.0"][:, 0]
+        """
         return self._as_rows[rows]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

@@ -25,27 +25,41 @@ from lightning_tap.replay.table import Table
 
 
 class ReplayLoader:
-    """Yields batches of rows as TensorDicts. Each iteration is the next epoch.
+    """Feeds recorded rows back into training, in batches. Each iteration is the next epoch.
 
-        ReplayLoader(TensorDict.load_memmap("acts"), batch_size=4096, shuffle=True)
-        ReplayLoader({"x": run["train/output/blocks.3"]}, batch_size=4096, row_axes=2)
+    A batch is a TensorDict. Under `torch.distributed`, each rank gets its own share of the rows.
 
     Args:
-        data: A TensorDict, memory-mapped, in memory or on a GPU; or a stream for each key.
-        batch_size: Rows in a batch, on each rank.
-        shuffle: Take the rows in a new random order each epoch.
-        seed: Fixes the orders. All ranks need the same.
-        device: Where the batches go. "cuda" is the GPU that is current when an epoch starts.
-        row_axes: How many leading axes fold into rows: 2 makes a row of each token. An entry with
-            fewer axes, such as a label, is repeated over its sample's rows.
-        where: A mask: a stream or its name, or a key of `data`. Rows where it is 0 are dropped.
-        per_sample: Streams to repeat over their sample's rows although they have more axes.
-        coordinates: Add the columns step, rank, call, sample and position to streams.
-        memory: The cap, for each process, on what reading from streams holds.
-        prefetch: How many batches are made ahead.
-        threads: How many threads gather or decode. The order doesn't depend on it.
-        drop_last: Give full batches alone.
-        rank, world_size: By default, torch.distributed's at the time of use.
+        data: A TensorDict, which may be memory-mapped, in memory or on a GPU. Or a mapping with a
+            stream for each key.
+        batch_size: The number of rows in a batch, on each rank.
+        shuffle: Take the rows in a new random order in each epoch.
+        seed: The seed of the shuffle. It must be the same on all ranks.
+        device: The device of the batches. "cuda" is the GPU that is current when an epoch starts.
+        row_axes: How many leading axes are flattened into rows. With 2, each token is a row. An
+            entry with fewer axes, such as a label, is repeated for each row of its sample.
+        where: A mask: a stream, its name, or a key of `data`. Rows where it is 0 are dropped.
+        per_sample: Streams to repeat for each row of their sample, whatever their shape.
+        coordinates: For streams, add the columns `step`, `rank`, `call`, `sample` and `position`.
+        memory: For streams, the most memory that reading takes in each process, in bytes or as
+            text such as "1GiB".
+        prefetch: How many batches are prepared in advance.
+        threads: How many threads gather or decode rows. The order doesn't depend on it.
+        drop_last: Drop the last batch if it is not full.
+        rank: This process's rank. By default that of `torch.distributed` when the loader is used.
+        world_size: The number of ranks. Give it together with `rank`.
+
+    Attributes:
+        batch_size: The number of rows in a batch, on each rank.
+
+    Raises:
+        ConfigError: An argument is wrong, or `memory` is too small to shuffle.
+        TapError: The records of the streams don't pair up.
+
+    Examples:
+        >>> loader = ReplayLoader({"x": run["train/output/blocks.0"]}, batch_size=8, shuffle=True)
+        >>> for batch in loader:
+        ...     print(batch["x"].shape)
     """
 
     batch_sampler = None  # Lightning asks every loader that has a sampler for this too
@@ -128,14 +142,33 @@ class ReplayLoader:
                 yield batch
 
     def state_dict(self) -> dict[str, int]:
-        """Say which batch comes next, in plain numbers that are the same on all ranks."""
+        """Return the loader's position, to keep in a checkpoint.
+
+        Returns:
+            Plain numbers that say which batch comes next. They are the same on all ranks.
+
+        Examples:
+            >>> loader = ReplayLoader({"x": run["train/output/blocks.0"]}, batch_size=8)
+            >>> state = loader.state_dict()
+            >>> loader.load_state_dict(state)
+        """
         position = {"epoch": self.sampler.epoch, "batch": self.sampler.batch, "seed": self._seed}
         return position | self._layout()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Have the next iteration go on from a `state_dict`, with its seed."""
+        """Make the next iteration continue from a saved position, with the seed that was saved.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ConfigError: The state is from the middle of an epoch of a loader with other rows,
+                settings or ranks, so rows would be missed or repeated.
+        """
         if not isinstance(state, Mapping) or self.state_dict().keys() - state.keys():
-            raise ConfigError("this is no state of a ReplayLoader: give what state_dict() returned")
+            raise ConfigError(
+                "this is not a state of a ReplayLoader: give what state_dict() returned"
+            )
         for key, ours in self._layout().items():
             if state["batch"] and state[key] != ours:
                 name = "memory, in rows," if key == "pool_rows" else key

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from lightning_tap.config.keys import given_settings
 from lightning_tap.config.settings import SaverSettings, validate
+from lightning_tap.config.values import CompressionName, ModeName, OnErrorName
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
@@ -17,20 +19,61 @@ from lightning_tap.write.writer import Writer
 
 
 class DataSaver:
-    """Saves tensors to a run in the background.
+    """Saves tensors to a run in the background. It needs no model, and is a DataLoader in reverse.
 
-        with DataSaver("run.zarr") as saver:
-            for x in loader:
-                saver.save({"hidden": hidden, "logits": logits})
+    Use it in a `with` block, or call `close` at the end.
 
-    The keywords are the run keys of docs/settings.md, and `row_axes`. Under torch.distributed all
-    ranks make a saver together and write one run; `distributed=False` writes a run of one's own.
+    Args:
+        path: A folder or an fsspec URL.
+        distributed: Under `torch.distributed`, all ranks make a saver together and write one run.
+            Set this to False to write a separate run from this process.
+        row_axes: How many leading axes are flattened into rows. With 2, each token is a row.
+        name: A name that is stored with the run's settings.
+        mode: What to do if the run exists: "create" refuses it, "append" continues after its last
+            step, and "overwrite" deletes it.
+        compression: "auto", "fast", "small" or "none". All are lossless.
+        host_memory: The most host memory to use, in bytes or as text such as "1GiB".
+        device_memory: The most GPU memory to use for staging buffers, on all GPUs together.
+        workers: How many chunks are compressed at once. By default it follows the number of cores.
+        commit_seconds: How often new steps are committed. A committed step is visible to readers,
+            and survives if the job is killed.
+        stall_seconds: How long a request to the storage may hang before that is an error.
+        on_error: What to do when a write fails: "raise" an error, or "warn" and stop saving.
+        quiet: Print no summary and no progress bar.
+        storage_options: Passed to fsspec, if `path` is a URL.
+        **unknown: Other spellings of the settings, such as upper case. Any other key is an error.
+
+    Raises:
+        ConfigError: A setting is wrong.
+        TapError: The run can't be opened for writing.
+
+    Examples:
+        >>> with DataSaver("new.zarr") as saver, torch.no_grad():
+        ...     for inputs, targets in loader:
+        ...         saver.save({"outputs": model(inputs), "targets": targets})
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, distributed: bool = True, **settings: Any
+        self,
+        path: str | os.PathLike[str],
+        *,
+        distributed: bool = True,
+        row_axes: int = 1,
+        name: str = "tap",
+        mode: ModeName = "create",
+        compression: CompressionName = "auto",
+        host_memory: int | str = "1GiB",
+        device_memory: int | str = "256MiB",
+        workers: int | None = None,
+        commit_seconds: float = 30,
+        stall_seconds: float = 120,
+        on_error: OnErrorName = "raise",
+        quiet: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        **unknown: Any,
     ) -> None:
-        checked = validate(SaverSettings, {"path": path, **settings})
+        settings = given_settings(DataSaver.__init__, locals(), SaverSettings.model_fields)
+        checked = validate(SaverSettings, {"path": path, **settings, **unknown})
         if checked.path is None:
             raise ConfigError("path is missing: write DataSaver('run.zarr')")
         ranks = Ranks.detect() if distributed else Ranks()
@@ -46,7 +89,7 @@ class DataSaver:
 
     @property
     def path(self) -> str:
-        """Where the run is."""
+        """The run's folder or URL."""
         return self._writer.path
 
     @property
@@ -55,10 +98,24 @@ class DataSaver:
         return self._writer.stats
 
     def save(self, data: Mapping[Any, Any], step: int | None = None) -> None:
-        """Save a mapping or TensorDict as one step, with a stream for each key.
+        """Save one step, with a stream for each key.
 
-        Nested keys are joined with ".". The tensors may be changed as soon as this returns. Steps
-        count up by one, unless `step` moves the counter on.
+        The tensors may be changed as soon as this returns.
+
+        Args:
+            data: A mapping or a TensorDict. Nested keys are joined with ".".
+            step: The number of the step, which must be above that of the last. By default, steps
+                count up by one.
+
+        Raises:
+            ConfigError: `data` is not a mapping, a value can't be stored, or `step` is too low.
+                Nothing of that step is saved.
+            TapError: The saver is closed, or a write has failed.
+
+        Examples:
+            >>> with DataSaver("new.zarr") as saver:
+            ...     saver.save({"batch": {"inputs": inputs}}, step=10)
+            >>> open_run("new.zarr")["batch.inputs"].read(10)
         """
         if self._closed:
             raise TapError("this DataSaver is closed: make another, with mode='append'")
@@ -72,7 +129,7 @@ class DataSaver:
             self._save(data, self._checked_step(step))
 
     def _save(self, data: Mapping[Any, Any], step: int) -> None:
-        # All is checked before anything is recorded, so that bad input leaves no torn step.
+        # Everything is checked first, so that bad input never leaves a partly saved step.
         writer, records = self._writer, self._prepare(data)
         writer.expect_streams(len(self._streams))
         writer.begin_step("", step, Position())
@@ -86,11 +143,19 @@ class DataSaver:
         writer.end_step()
 
     def flush(self) -> None:
-        """Return once all that was saved is committed, so that readers see it."""
+        """Wait until all finished steps are committed, so that readers see them.
+
+        Raises:
+            TapError: A write has failed, and `on_error` is "raise".
+        """
         self._writer.flush()
 
     def close(self) -> None:
-        """Flush, and end the background threads. Closing twice does nothing."""
+        """Flush, and stop the background threads. Closing twice does nothing.
+
+        Raises:
+            TapError: A write has failed, and `on_error` is "raise".
+        """
         self._closed = True
         try:
             self._writer.close()

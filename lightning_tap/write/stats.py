@@ -5,23 +5,28 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Stats:
-    """What recording has cost this process."""
+    """What recording has cost this process so far. The `stats` property of a recorder returns it.
+
+    Attributes:
+        bytes_recorded: The size of the recorded tensors. For a flight recorder, only the steps
+            that were written count.
+        bytes_written: The size of their chunks on disk, after compression.
+        wait_seconds: How long training waited, for memory or for a flush. It is the sum of
+            `storage_wait_seconds` and `device_wait_seconds`.
+        drain_seconds: How long closing waited for the backlog to be written.
+        peak_host_bytes: The peak host memory of chunks, pinned buffers and a flight recorder.
+        peak_device_bytes: The peak memory of the staging buffers, on all GPUs together.
+        backlog_bytes: The size of the full chunks that are waiting for a worker now.
+        storage_wait_seconds: How long training waited for compressing and writing.
+        device_wait_seconds: How long the CPU waited only because it was ahead of a busy GPU.
+    """
 
     bytes_recorded: int = 0
-    """The size of the tensors taken. Of a flight recorder's, only those that were dumped."""
     bytes_written: int = 0
-    """The size of their chunks on disk."""
     wait_seconds: float = 0.0
-    """How long training waited, for memory or for a flush: the sum of the last two fields."""
     drain_seconds: float = 0.0
-    """How long closing waited for the backlog."""
     peak_host_bytes: int = 0
-    """The most that chunks, pinned buffers and a flight recorder's window took."""
     peak_device_bytes: int = 0
-    """The most that staging buffers took, on all GPUs together."""
     backlog_bytes: int = 0
-    """The size of the full chunks that wait for a worker now."""
     storage_wait_seconds: float = 0.0
-    """The part of `wait_seconds` in which compressing and writing were behind."""
     device_wait_seconds: float = 0.0
-    """The part of `wait_seconds` in which the CPU had merely run ahead of a busy GPU."""

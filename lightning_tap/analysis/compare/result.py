@@ -75,9 +75,14 @@ class Comparison:
     """`incomparable_from`, under the name of its stage."""
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Return a row for each paired record, in the order of execution.
+        """Return the error of every paired record.
 
-        The columns are stream, stage, kind, name, step, call, repeat, error and expected.
+        Returns:
+            A row for each record, in the order of execution. The columns are `stream`, `stage`,
+            `kind`, `name`, `step`, `call`, `repeat`, `error` and `expected`.
+
+        Examples:
+            >>> compare("before.zarr", "after.zarr").to_pandas().nlargest(5, "error")
         """
         import pandas
 
@@ -89,6 +94,9 @@ class Comparison:
         Args:
             stage: By default that of the first divergence, or else "train".
             streams: A glob, such as "train/output/*". By default all.
+
+        Returns:
+            A matplotlib figure.
 
         Raises:
             NotRecordedError: Nothing was compared in that stage, or the glob matches nothing.
@@ -116,13 +124,19 @@ class Comparison:
         return picture
 
     def report(self, path: str | os.PathLike[str] = "diff.html") -> Path:
-        """Write the finding, the plots and all that is unpaired to one HTML file.
+        """Write the finding, the plots and the unpaired records to one HTML file.
+
+        Args:
+            path: A local file.
 
         Returns:
             The file's path.
 
         Raises:
-            ConfigError: The path is no local file in a folder that exists.
+            ConfigError: `path` is not a local file in a folder that exists.
+
+        Examples:
+            >>> compare("before.zarr", "after.zarr").report("diff.html")
         """
         from lightning_tap.analysis.compare.page import write_page  # loads matplotlib
         from lightning_tap.analysis.compare.plot import ErrorGrid
@@ -135,7 +149,11 @@ class Comparison:
         return target
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the attributes as strict JSON, in which an infinite error is None."""
+        """Return the result in a form that `json.dumps` takes.
+
+        Returns:
+            The attributes, as strict JSON. An infinite error becomes None.
+        """
         first = asdict(self.first) if self.first else None
         if first and not math.isfinite(first["error"]):
             first["error"] = None

@@ -23,7 +23,17 @@ from lightning_tap.format.names import STRUCTURE, StreamName
 
 @dataclass(frozen=True)
 class StreamPreview:
-    """A stream in one step. Of a nested value, `first` has `picked` one path and `left` others."""
+    """What one step would add to a stream.
+
+    Attributes:
+        name: The stream's name.
+        shape: The shape of its first record.
+        dtype: The stored dtype, or None for a value that is stored as JSON.
+        records: The number of records in a step.
+        bytes: Their size before compression.
+        picked: The path that `tensors: first` chose in a nested value, or None if it had no choice.
+        left: The other paths in that value, which are not recorded.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -36,7 +46,13 @@ class StreamPreview:
 
 @dataclass(frozen=True)
 class RulePreview:
-    """A rule, the layers that it matches, and its streams."""
+    """What one rule would record.
+
+    Attributes:
+        description: The rule's kinds, stages and schedule, in words.
+        layers: The names of the layers that it matches.
+        streams: The streams that it would write.
+    """
 
     description: str
     layers: tuple[str, ...]
@@ -45,7 +61,14 @@ class RulePreview:
 
 @dataclass(frozen=True)
 class LayerPreview:
-    """A layer, and the shape of its first output if it was called."""
+    """A layer of the model.
+
+    Attributes:
+        name: The name to write in `layers`.
+        type: The name of its class.
+        parameters: The number of elements in its parameters, including those of its children.
+        shape: The shape of its first output, or None if it was not called.
+    """
 
     name: str
     type: str
@@ -55,16 +78,25 @@ class LayerPreview:
 
 @dataclass(frozen=True, repr=False)
 class Preview:
-    """What a tap would record. `str()` gives it as text. Sizes are before compression."""
+    """What would be recorded. `plan` returns it, and `str()` formats it as tables.
+
+    All sizes are before compression.
+
+    Attributes:
+        rules: What each rule would record.
+        layers: All layers of the model, if there are no rules. Otherwise it is empty.
+        bytes_per_step: The size of a training step at which every rule records.
+        steps: The number of training steps that `bytes_for_run` is for.
+        bytes_for_run: The size of that many steps, with one optimizer update in each. What a
+            flight recorder writes is not included.
+        notes: Further findings, such as how much memory a flight recorder needs.
+    """
 
     rules: tuple[RulePreview, ...]
     layers: tuple[LayerPreview, ...]
-    """All of the model's, where there are no rules."""
     bytes_per_step: int
-    """Of a training step at which every rule is due."""
     steps: int
     bytes_for_run: int
-    """Of so many training steps, each an update, without the dumps of a flight recorder."""
     notes: tuple[str, ...]
 
     def __repr__(self) -> str:
