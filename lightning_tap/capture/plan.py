@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, product
 
 import torch
 from torch import nn
@@ -14,7 +14,6 @@ from lightning_tap.capture import schedule
 from lightning_tap.capture.layers import ROOT, Layers, Selection
 from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, Rule, Window
 from lightning_tap.errors import ConfigError
-from lightning_tap.format.names import StreamName
 
 _FIRST, _ALL = ("first",), ("all",)
 _STRUCTURED = ("state_dict", "optimizer", "batch", "sample_grad_norm")
@@ -42,7 +41,8 @@ class ResolvedRule:
     @cached_property
     def suffix(self) -> str:
         """What a reduction adds to the name of each stream."""
-        return f"@{self.settings.reduce.name}" if self.settings.reduce else ""
+        how = self.settings.reduce
+        return f"@{how.label or how.name}" if how else ""
 
     def picks(self, kind: str, paths: Sequence[str]) -> Iterator[tuple[int, str]]:
         """Yield the index of each leaf that the rule wants, and the suffix of its stream's name."""
@@ -131,10 +131,13 @@ class Plan:
         if not isinstance(model, nn.Module):
             raise ConfigError(f"the model is a {type(model).__name__}: give a torch.nn.Module")
         self.layers = Layers(model)
-        self.rules = [
-            self._resolve(number, each, default_stages, rank, world_size)
+        rules = [
+            self._resolve(number, one, default_stages, rank, world_size)
             for number, each in enumerate(settings, 1)
+            for one in _by_reduction(each)
         ]
+        self.rules = [piece for rule in rules for piece in self._with_labels(rule, rules)]
+        """One of the user's may be several here, which have its number."""
         for one, other in combinations(self.rules, 2):
             self._check_agreement(one, other)
         self.kinds = {kind for rule in self.rules for kind in rule.settings.record}
@@ -236,8 +239,6 @@ class Plan:
             raise ConfigError(
                 f"a layer is named {ROOT!r}, as the whole model is: rename it, or select its parts"
             )
-        for name in hooked:
-            StreamName("train", "output", name or ROOT).path  # noqa: B018 (raises if too long)
         ranks = [r for r in settings.ranks or range(world_size) if r < world_size]
         if not ranks:
             raise ConfigError(
@@ -249,6 +250,45 @@ class Plan:
         return ResolvedRule(
             number, settings, selection, names, stages, rank in ranks, rank == min(ranks)
         )
+
+    def _with_labels(self, rule: ResolvedRule, rules: list[ResolvedRule]) -> list[ResolvedRule]:
+        """Split a rule so that `@mean` becomes `@mean_1` just where it meets another `mean`."""
+        how = rule.settings.reduce
+        alike = [other for other in rules if other.suffix == rule.suffix]
+        rivals = [other for other in alike if other.settings.reduce != how]
+        if not (how and rivals):
+            return [rule]
+        label = how.full_name
+        if how.function:  # such as two lambdas, which only their order tells apart
+            functions = [each.settings.reduce and each.settings.reduce.function for each in alike]
+            label += f"_f{list(dict.fromkeys(map(id, functions))).index(id(how.function)) + 1}"
+        pieces: dict[tuple[str, bool, tuple[str, ...]], list[str]] = defaultdict(list)
+        for kind, stage in product(dict.fromkeys(rule.settings.record), rule.stages):
+            met = [
+                other
+                for other in rivals
+                if stage in other.stages
+                and kind in other.settings.record
+                and self._shared_name(rule, other, kind)
+            ]
+            if kind not in ACTIVATION_KINDS:
+                pieces[kind, bool(met), ()].append(stage)
+                continue
+            shared = {name for other in met for name in other.hooked}
+            for collides in (True, False):
+                if hooked := tuple(n for n in rule.hooked if (n in shared) == collides):
+                    pieces[kind, collides, hooked].append(stage)
+        labelled = replace(how, label=label)
+        if len(outcomes := {collides for _, collides, _ in pieces}) == 1:
+            return [_changed(rule, reduce=labelled if True in outcomes else how)]
+        return [
+            replace(
+                _changed(rule, record=(kind,), reduce=labelled if collides else how),
+                hooked=hooked,
+                stages=tuple(stages),
+            )
+            for (kind, collides, hooked), stages in pieces.items()
+        ]
 
     def _check_agreement(self, one: ResolvedRule, other: ResolvedRule) -> None:
         ours, theirs = one.settings.window, other.settings.window
@@ -293,6 +333,15 @@ class Plan:
         if (one.tensors(kind) == _FIRST) != (other.tensors(kind) == _FIRST):
             return None
         return next((name for name in one.hooked if name in other.hooked), None)
+
+
+def _by_reduction(settings: Rule) -> list[Rule]:
+    several = settings.reduce.several if settings.reduce else ()
+    return [settings.model_copy(update={"reduce": how}) for how in several] or [settings]
+
+
+def _changed(rule: ResolvedRule, **keys: object) -> ResolvedRule:
+    return replace(rule, settings=rule.settings.model_copy(update=keys))
 
 
 def index_rules(rules: Sequence[ResolvedRule]) -> ActiveRules:

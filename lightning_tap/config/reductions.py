@@ -3,7 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
@@ -32,6 +32,15 @@ class Reduction:
     """The axes that it works along; None for all."""
     index: int | slice | None = None
     function: Callable[[Any], Any] | None = None
+    several: "tuple[Reduction, ...]" = ()
+    """Those of a list. A plan makes a rule of each, so nothing else meets this."""
+    label: str = field(default="", compare=False)
+    """Ends the stream's name in place of `name`, where another reduction has that too."""
+
+    @property
+    def full_name(self) -> str:
+        """The name with the axes, as in mean_2_3. A function has none."""
+        return self.name if self.function else re.sub("[:,=]", "_", self.text)
 
     def __repr__(self) -> str:
         return repr(self.text)
@@ -51,6 +60,20 @@ class Reduction:
         if self.function or isinstance(self.index, slice):
             return set()
         return set(range(ndim)) if self.axes is None else {a % max(1, ndim) for a in self.axes}
+
+
+def _reductions(value: object) -> Reduction:
+    if not isinstance(value, list | tuple):
+        return _reduction(value)
+    several: list[Reduction] = []
+    for each in map(_reduction, value):
+        if each not in several:
+            several.append(each)
+    if not several:
+        raise ValueError("give at least one reduction, or leave the key out")
+    if len(several) == 1:
+        return several[0]
+    return Reduction("", ", ".join(each.text for each in several), several=tuple(several))
 
 
 def _reduction(value: object) -> Reduction:
@@ -93,9 +116,11 @@ def _of_function(function: Callable[[Any], Any]) -> Reduction:
     return Reduction("stats_" if name == "stats" else name, text, function=function)
 
 
+_ONE = {"type": "string", "examples": ["moments", "stats", "mean:2,3", "index:1=-8:"]}
+
 Reduce = Annotated[
     Reduction,
-    PlainValidator(_reduction),
-    PlainSerializer(lambda reduction: reduction.text),
-    WithJsonSchema({"type": "string", "examples": ["moments", "stats", "mean:2,3", "index:1=-8:"]}),
+    PlainValidator(_reductions),
+    PlainSerializer(lambda how: [each.text for each in how.several] or how.text),
+    WithJsonSchema({"anyOf": [_ONE, {"type": "array", "items": _ONE, "minItems": 1}]}),
 ]

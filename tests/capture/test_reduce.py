@@ -152,7 +152,54 @@ def test_a_wrong_reduction_lists_the_forms(how):
         ActivationTap(layers="head", reduce=how)
 
 
-def test_two_reductions_with_one_name_are_an_error(path):
-    rules = [{"layers": "head", "reduce": how} for how in ("mean:0", "mean:1")]
-    with pytest.raises(ConfigError, match="both record train/output/head@mean"):
-        Recorder(models.network(), path, rules=rules)
+BATCH = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
+
+
+def reduced(path, **settings):
+    model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity())
+    with Recorder(model, path, **settings) as recorder, recorder.step():
+        model(BATCH)
+    run = open_run(path)
+    return {name.removeprefix("train/"): run[name].tensor(0) for name in run}
+
+
+def test_reduce_takes_a_list_and_names_only_what_collides_by_its_axes(path):
+    hows = ["mean:1", "mean:-1", "mean", "MEAN:1", "max:1,2", "index:1=0", "index:1=0:"]
+    expected = {
+        "mean_1": BATCH.mean(1),
+        "mean_-1": BATCH.mean(-1),
+        "mean": BATCH.mean(),
+        "max": BATCH.amax((1, 2)),
+        "index_1_0": BATCH[:, 0],
+        "index_1_0_": BATCH,
+    }
+    got = reduced(path, layers="0", reduce=hows)
+    torch.testing.assert_close(got, {f"output/0@{name}": x for name, x in expected.items()})
+    assert open_run(path).attempts[0]["settings"]["rules"][0]["reduce"][:2] == hows[:2]
+
+
+def test_rules_keep_the_short_name_for_each_layer_and_kind_that_they_dont_share(path):
+    rules = [
+        {"layers": "*", "record": ["input", "output"], "reduce": "mean:1"},
+        {"layers": "1", "reduce": "mean:2"},
+    ]
+    by_rows = ["input/0@mean", "input/1@mean", "output/0@mean", "output/1@mean_1"]
+    expected = {**dict.fromkeys(by_rows, BATCH.mean(1)), "output/1@mean_2": BATCH.mean(2)}
+    torch.testing.assert_close(reduced(path, rules=rules), expected)
+    model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity())
+    preview = ActivationTap(rules=rules).plan(model, BATCH)
+    planned = [stream.name for rule in preview.rules for stream in rule.streams]
+    assert sorted(planned) == sorted(f"train/{name}" for name in expected)
+
+
+def test_two_functions_with_one_name_are_numbered(path):
+    got = reduced(path, layers="0", reduce=[lambda x: x + 1, lambda x: x + 2])
+    torch.testing.assert_close(
+        got, {"output/0@lambda_f1": BATCH + 1, "output/0@lambda_f2": BATCH + 2}
+    )
+
+
+@pytest.mark.parametrize("hows", [[], ["mean", "median"], [["mean"]]])
+def test_a_wrong_list_of_reductions(hows):
+    with pytest.raises(ConfigError, match="reduce=.*(at least one|write 'stats')"):
+        ActivationTap(layers="head", reduce=hows)

@@ -178,7 +178,8 @@ def _times_due(rules: Sequence[ResolvedRule], steps: int) -> int:
 
 
 def _rule(dry_run: DryRunSession, rule: ResolvedRule) -> RulePreview:
-    paths = dry_run.sessions[rule.number - 1].activations.paths
+    index = dry_run.plan.rules.index(rule)
+    paths = dry_run.sessions[index].activations.paths
 
     def stream(name: StreamName, records: list[RecordShape]) -> StreamPreview:
         offered = paths.get((name.kind, name.name.removesuffix(rule.suffix)), ())
@@ -187,7 +188,7 @@ def _rule(dry_run: DryRunSession, rule: ResolvedRule) -> RulePreview:
         size = sum(record.size for record in records)
         return StreamPreview(str(name), *records[0][:2], len(records), size, *choice)
 
-    noted = dry_run.sinks[rule.number - 1].records
+    noted = dry_run.sinks[index].records
     when = f"{', '.join(rule.stages)}, {rule.describe()}"
     return RulePreview(
         f"{', '.join(rule.settings.record)}: {when}",

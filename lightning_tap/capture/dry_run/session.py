@@ -5,6 +5,7 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,10 @@ class DryRunSession:
         self.sessions: list[Session] = []
         self.sinks: list[ShapeRecorder] = []
         self._given = Optimization()
-        for rule in rules or [EVERY_LAYER]:
-            always = rule.model_copy(update={**_ALWAYS, "every": 1, "start": 0})
+        for rule in self.plan.rules or Plan(model, [EVERY_LAYER], ("train",), 0, 1).rules:
+            always = rule.settings.model_copy(update={**_ALWAYS, "every": 1, "start": 0})
             plan = Plan(model, [always], ("train",), 0, 1)
+            plan.rules = [replace(plan.rules[0], hooked=rule.hooked, stages=rule.stages)]
             self.sinks.append(ShapeRecorder())
             self.sessions.append(Session(plan, self.sinks[-1], Progress(), STAGES))
 
@@ -67,7 +69,7 @@ class DryRunSession:
     def save(self, name: str, value: Any, grad: bool) -> None:
         """Take a value of the user's. With no rule for `custom`, the last rule shows it."""
         sessions = [
-            self.sessions[r.number - 1] for r in self.plan.rules if "custom" in r.settings.record
+            self.sessions[i] for i, r in enumerate(self.plan.rules) if "custom" in r.settings.record
         ]
         for session in sessions or self.sessions[-1:]:
             if session.in_step:
