@@ -13,6 +13,6 @@ rules:
     window:
       before: 2
       after: 0
-      spike: 6         # below the default: one bad sample moves a mean only so far, and dumps are small
+      spike: 5         # half the default, for one bad sample in a batch; noise may trigger it too
       max_dumps: 20
   - record: loss

@@ -35,13 +35,13 @@ FINE_TUNE = """
     samples = [{"text": row, "idx": idx} for idx, row in enumerate(text)]
     models.trainer().fit(model := Model(), DataLoader(samples[1000:1640], 8))
     model.learning_rate = 3e-4
-    samples[121]["text"] = torch.randint(128, 256, (65,))  # The text has no such bytes.
+    samples[241]["text"] = torch.randint(128, 256, (65,))  # The text has no such bytes.
 
     def fine_tune(path, **options):
         tap = ActivationTap.from_yaml(sys.argv[1], path=path)
-        # Two ranks can't share 159 samples evenly, so their sampler repeats the first.
-        sampler = DistributedSampler(samples[:159], shuffle=False) if options else None
-        models.trainer(tap, **options).fit(model, DataLoader(samples[:159], 4, sampler=sampler))
+        # Two ranks can't share 255 samples evenly, so their sampler repeats the first.
+        sampler = DistributedSampler(samples[:255], shuffle=False) if options else None
+        models.trainer(tap, **options).fit(model, DataLoader(samples[:255], 4, sampler=sampler))
 
     ranks.fork_ranks(lambda rank: fine_tune("two.zarr", strategy="ddp", devices=2), 2)
     fine_tune("one.zarr")
@@ -57,19 +57,19 @@ def explain(capsys, *arguments):
 @pytest.mark.slow
 def test_the_corrupted_sample_comes_first_on_one_rank_and_on_two(capsys):
     run_python(FINE_TUNE, ROOT / "configs/spikes.yaml")
-    for path, step, rank, position in (("one.zarr", 30, 0, 1), ("two.zarr", 15, 1, 0)):
+    for path, step, rank, position in (("one.zarr", 60, 0, 1), ("two.zarr", 30, 1, 0)):
         run = open_run(path)
         assert [(t["step"], t["rank"], t["reason"]) for t in run.triggers] == [
             (step, rank, "loss spike")
         ]
         (found,) = json.loads(explain(capsys, path, "--json"))["steps"]
         first = found["samples"][0]
-        assert (first["id"], first["rank"], first["position"]) == (121, rank, position)
+        assert (first["id"], first["rank"], first["position"]) == (241, rank, position)
         assert found["layers"] and not found["missing"]
-        assert explain(capsys, path).splitlines()[4].split()[0] == "121"
-        assert list(run["train/sample_grad_norm/head"].sample(121)) == [step]
-    assert sorted(run.samples(15)["id"]) == list(range(120, 128))
-    assert run.samples(19).query("repeated")[["id", "rank"]].values.tolist() == [[0, 1]]
+        assert explain(capsys, path).splitlines()[4].split()[0] == "241"
+        assert list(run["train/sample_grad_norm/head"].sample(241)) == [step]
+    assert sorted(run.samples(30)["id"]) == list(range(240, 248))
+    assert run.samples(31).query("repeated")[["id", "rank"]].values.tolist() == [[0, 1]]
 
 
 def drift(path, factors, **rule):

@@ -82,6 +82,13 @@ def test_a_jump_from_3_6_to_5_6_is_a_spike_while_the_loss_falls():
     assert spikes(losses) == [step]
 
 
+def test_a_corrupted_sample_in_a_noisy_fine_tune_takes_a_lower_setting():
+    """These are distilgpt2's losses on batches of 4 x 48 tokens. One of the last is random."""
+    losses = [3.7, 4.55, 4.31, 3.89, 3.82, 4.23, 4.04, 3.54, 3.02, 3.56, 3.97, 3.82, 4.24, 3.98]
+    losses += [3.67, 3.84, 3.95, 3.61, 3.11, 3.64, 5.93, 3.57]
+    assert (spikes(losses, deviations=5), spikes(losses)) == ([20], [])
+
+
 @pytest.mark.parametrize("step", [10, 20, 50, 150])
 def test_the_same_jump_on_a_straight_fall(step):
     losses = [3.6 + 4 * (step - earlier) / step / 2 for earlier in range(step + 5)]

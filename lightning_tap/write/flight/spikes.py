@@ -9,7 +9,7 @@ steps is a spike too.
 import math
 from collections import deque
 from itertools import pairwise
-from statistics import NormalDist, median
+from statistics import median
 
 _HISTORY, _LEAST_HISTORY = 100, 8
 _LEVEL_STEPS, _SLOPE_STEPS, _SCATTER_STEPS = 5, 15, 50
@@ -67,12 +67,11 @@ class SpikeDetector:
         return caution * _BEND_TO_DEVIATION * median(bends)
 
     def _tail(self) -> float:
-        """Estimate the noise from the second largest error, as if the errors were normal.
+        """Estimate the noise from the second largest error: of 100 normal ones, 2 deviations.
 
         Small batches give skewed noise, in which a hard batch is far above the typical scatter.
         """
-        errors = sorted(_settled(self._errors))
-        return errors[-2] / NormalDist().inv_cdf(1 - 2 / (len(errors) + 1))
+        return sorted(_settled(self._errors))[-2] / 2
 
 
 def _settled(values: deque[float]) -> list[float]:
