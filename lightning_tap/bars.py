@@ -11,16 +11,16 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 Advance = Callable[[int], None]
 
 _REDRAW_SECONDS = 0.3
-_PATIENCE_SECONDS = 1.0
+_DELAY_SECONDS = 1.0
 
 
 @contextmanager
 def progress_bar(
     what: str, total_bytes: int, shown: bool = True, stays: bool = False
 ) -> Iterator[Advance]:
-    """Yield a function that is told how many more bytes are done.
+    """Show a progress bar, and yield a function that advances it by a number of bytes.
 
-    The bar goes in the end, and shows in no log file, unless it `stays`.
+    The bar is removed at the end, and is not written to a log file, unless `stays` is set.
     """
     console = Console(stderr=True)
     if shown and console.is_jupyter:
@@ -38,7 +38,7 @@ def bar_if_slow(
     what: str, bytes_left: Callable[[], int], shown: bool
 ) -> Iterator[Callable[[], None]]:
     """Yield a function to call now and then while waiting. After a second, it shows a bar."""
-    left, appears = bytes_left(), time.monotonic() + _PATIENCE_SECONDS
+    left, appears = bytes_left(), time.monotonic() + _DELAY_SECONDS
     advance: Advance | None = None
 
     def tick() -> None:
@@ -54,7 +54,7 @@ def bar_if_slow(
 
 
 def _in_notebook(what: str, total: int) -> Iterator[Advance]:
-    """Rich would need ipywidgets for this."""
+    """Draw an HTML bar. Rich and tqdm would both need ipywidgets for one."""
     from IPython.display import display
 
     done, drawn, handle = 0, time.monotonic(), None

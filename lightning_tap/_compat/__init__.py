@@ -20,7 +20,7 @@ class CompatibilityError(TapError):
 
     @classmethod
     def of(cls, feature: str, package: str, missing: object) -> "CompatibilityError":
-        """Word the error."""
+        """Make the error for a feature that needs the `missing` part of a package."""
         return cls(
             f"{feature} needs a private part of {package} that version "
             f"{metadata.version(package)} does not have ({missing}): upgrade lightning-tap, or "

@@ -1,4 +1,4 @@
-"""What Python's locks know, and don't tell in public."""
+"""The private state of Python's locks."""
 
 from _thread import RLock
 

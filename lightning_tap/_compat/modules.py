@@ -34,7 +34,7 @@ def tables(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 def is_torchscript(module: nn.Module) -> bool:
-    """Tell a TorchScript module, also in versions of torch that no longer have the class."""
+    """Say whether a module is TorchScript, also if this torch no longer has that class."""
     script = sys.modules.get("torch.jit._script")
     return isinstance(module, getattr(script, "ScriptModule", ()))
 
@@ -42,7 +42,8 @@ def is_torchscript(module: nn.Module) -> bool:
 @needed_for("Removing hooks")
 def remove_hook(owner: nn.Module | Optimizer, hook: object) -> None:
     """Remove a forward or step hook without its handle, which an interrupt may have lost."""
-    for name in _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS:
+    table_names = _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS
+    for name in table_names:
         table = getattr(owner, name)
         for key in [key for key, other in table.items() if other == hook]:
             if isinstance(owner, nn.Module):
@@ -70,7 +71,7 @@ def shards_in_place(root: nn.Module) -> Iterator[None]:
 
     After a validation pass, or with resharding off, they hold gathered copies, perhaps in a lower
     precision. `state_dict()` would free those, and the next forward pass would gather them again:
-    a collective more, for which a rank that records nothing would leave the others waiting.
+    an extra collective, which would hang if some rank records nothing and so never joins it.
     """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     with ExitStack() as undo:
@@ -84,7 +85,9 @@ def _swap_in_shards(undo: ExitStack, modules: Collection[Any]) -> None:
     for module in modules:
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None)  # older versions have only one
-        for group in [state._fsdp_param_group] if groups is None else groups:
+        if groups is None:
+            groups = [state._fsdp_param_group]
+        for group in groups:
             if not group or group.is_sharded:
                 continue
             before = group._sharded_state

@@ -1,4 +1,4 @@
-"""Watching calls for which torch and Lightning offer no hook, out of torch.compile's sight."""
+"""Patching calls for which torch and Lightning offer no hook, hidden from torch.compile."""
 
 import threading
 from collections.abc import Callable

@@ -28,11 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             raise
-        complain(_in_words(error))
+        complain(_error_message(error))
         return 1
 
 
-def _in_words(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, TapError | OSError):
         return str(error)
     if isinstance(error, ModuleNotFoundError) and error.name:

@@ -42,7 +42,7 @@ def plan(arguments: Namespace) -> int:
     """
     from lightning_tap.callback import ActivationTap, factories  # loads torch and Lightning
 
-    with redirect_stdout(sys.stderr):  # what the user's code prints is no part of the answer
+    with redirect_stdout(sys.stderr):  # what the user's code prints is not part of the answer
         model, batch = factories.model_and_batch(arguments.model, arguments.batch)
         file = arguments.config
         tap = ActivationTap.from_yaml(file, quiet=True) if file else ActivationTap(quiet=True)
@@ -179,17 +179,17 @@ def export(arguments: Namespace) -> int:
     data = open_run(arguments.run, attempt=arguments.attempt).to_memmap(
         arguments.folder, columns, **{name: getattr(arguments, name) for name in options}
     )
-    forms = {
+    specs = {
         key: {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
         for key, tensor in data.items()
     }
     if arguments.json:
-        _print_json(path=arguments.folder, rows=len(data), columns=forms)
+        _print_json(path=arguments.folder, rows=len(data), columns=specs)
         return 0
     size = decimal(data.bytes())
     print(f"{arguments.folder}: {len(data)} rows, {size}")
-    for key, form in forms.items():
-        print(f"  {key}: {form['dtype']} {form['shape']}")
+    for key, spec in specs.items():
+        print(f"  {key}: {spec['dtype']} {spec['shape']}")
     return 0
 
 

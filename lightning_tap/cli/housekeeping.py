@@ -81,7 +81,7 @@ def step_range(text: str) -> range:
     except (ValueError, TypeError):
         pass
     raise ArgumentTypeError(
-        f"{text!r} is no range: write 20:30 for the steps 20 to 29, or 20, 20: or 0:1000:10"
+        f"{text!r} is not a range: write 20:30 for the steps 20 to 29, or 20, 20: or 0:1000:10"
     )
 
 

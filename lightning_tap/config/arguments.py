@@ -1,4 +1,4 @@
-"""Checking one argument, in the words that the settings use."""
+"""Validating a single argument, with the same error messages as the settings have."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def checked(name: str, value: object, kind: Any) -> Any:
 
 
 def several(given: Any) -> tuple[Any, ...]:
-    """Take nothing, one object, or a list of them."""
+    """Turn None, one object or a list of objects into a tuple."""
     if given is None:
         return ()
     return tuple(given) if isinstance(given, list | tuple) else (given,)

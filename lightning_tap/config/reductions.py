@@ -24,7 +24,7 @@ _INDEX = re.compile(rf"({_NUMBER})=(?:({_NUMBER})|({_NUMBER})?:({_NUMBER})?(?::(
 
 @dataclass(frozen=True)
 class Reduction:
-    """`name` ends the stream's name, and `text` is what the run says of it."""
+    """A reduction. `name` is the suffix of its streams' names, and `text` is stored in the run."""
 
     name: str
     text: str
@@ -93,8 +93,8 @@ def _reduction(value: object) -> Reduction:
             raise ValueError("name each axis once")
         return Reduction(name, f"{name}:{','.join(map(str, axes))}", axes)
     if name == "index" and (found := _INDEX.fullmatch(rest)):
-        axis, place, *ends = (None if text is None else int(text) for text in found.groups())
-        index = slice(*ends) if place is None else place
+        axis, position, *ends = (None if text is None else int(text) for text in found.groups())
+        index = slice(*ends) if position is None else position
         return Reduction(name, f"index:{rest}", (axis or 0,), index)
     if name in ("stats", "index", *OVER_AXES) or not re.fullmatch(r"[\w.]+[.:][\w.]+", value):
         raise ValueError(_FORMS)

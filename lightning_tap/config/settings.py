@@ -14,7 +14,7 @@ PARAMETER_KINDS = ("param_grad", "update", "state_dict", "optimizer")
 TRAINING_KINDS = ("param_grad", "sample_grad_norm", "update")
 
 KeyPath = tuple[str | int, ...]
-"""Where a setting stands, such as ("rules", 0, "every")."""
+"""The path to a setting, such as ("rules", 0, "every")."""
 
 
 class _Settings(BaseModel):
@@ -127,12 +127,12 @@ class TapSettings(RunSettings):
 S = TypeVar("S", bound=RunSettings)
 
 
-def _nowhere(key: KeyPath) -> str:
+def _no_location(key: KeyPath) -> str:
     return ""
 
 
 def validate(
-    model: type[S], given: Mapping[str, Any], at: Callable[[KeyPath], str] = _nowhere
+    model: type[S], given: Mapping[str, Any], at: Callable[[KeyPath], str] = _no_location
 ) -> S:
     """Make settings of `given`, or raise a `ConfigError`. `at` says where a key was written."""
     try:
@@ -141,7 +141,9 @@ def validate(
         raise ConfigError(_explain(error, model, at)) from None
 
 
-def tap_settings(given: Mapping[str, Any], at: Callable[[KeyPath], str] = _nowhere) -> TapSettings:
+def tap_settings(
+    given: Mapping[str, Any], at: Callable[[KeyPath], str] = _no_location
+) -> TapSettings:
     """As `validate`, with rule keys at the top taken as one more rule."""
     top = {key: value for key, value in given.items() if value is not None or not _is_key(key)}
     shorthand = {key: top.pop(key) for key in list(top) if _is_rule_key(key)}

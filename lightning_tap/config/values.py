@@ -46,7 +46,7 @@ _BYTE_SIZE = TypeAdapter(ByteSize)
 
 
 def plain_word(text: str) -> str:
-    """Spell a key or keyword the one way: lower case, with underscores."""
+    """Normalize a key or a keyword to lower case, with underscores."""
     return text.strip().lower().replace("-", "_")
 
 

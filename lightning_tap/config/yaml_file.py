@@ -67,7 +67,7 @@ class _Reader:
         return self._mapping(root, ())
 
     def at(self, key: KeyPath) -> str:
-        """Say where `key`, or the nearest key around it, stands in the file."""
+        """Return the file and the line of `key`, or of the nearest key that contains it."""
         while key and key not in self._lines:
             key = key[:-1]
         line = self._lines.get(key, 0)

@@ -115,16 +115,18 @@ class ArrayFiles:
         if grid is None:
             return
         if role == "data":
-            forms = [
+            candidates = [
                 nodes.data_array(rows, grid, self.dtype, small, self.shards)
                 for small in (False, True)
             ]
         elif role == "index":
-            forms = [nodes.index_array(rows, grid, [])]
+            candidates = [nodes.index_array(rows, grid, [])]
         else:
-            forms = [nodes.checksums_array(rows, grid)]
-        for form in map(json.loads, forms):
-            if all(self.document.get(key) == form[key] for key in form.keys() - {"attributes"}):
+            candidates = [nodes.checksums_array(rows, grid)]
+        for expected in map(json.loads, candidates):
+            if all(
+                self.document.get(key) == expected[key] for key in expected.keys() - {"attributes"}
+            ):
                 return
         raise BadFileError(f"{self.path}/{nodes.METADATA}", "is not what was committed")
 

@@ -26,8 +26,11 @@ class Grid:
         length = elements // slab
         # Bit shuffle silently does nothing unless the element count is a multiple of 8.
         unit = 8 // math.gcd(slab, 8)
-        counts = range(min(length, record_rows), (length - 1) // 2, -1) if not axis else ()
-        if aligned := next((n for n in counts if n % unit == 0 and record_rows % n == 0), 0):
+        aligned = 0
+        if axis == 0:
+            counts = range(min(length, record_rows), (length - 1) // 2, -1)
+            aligned = next((n for n in counts if n % unit == 0 and record_rows % n == 0), 0)
+        if aligned:
             length = aligned
         elif length >= unit:
             length -= length % unit

@@ -99,7 +99,7 @@ def decode(file: Bytes, size: int, out: NDArray[np.uint8] | None = None) -> NDAr
     try:
         blosc.decompress(frame, content)
     except RuntimeError:
-        raise ValueError("is no Blosc frame") from None
+        raise ValueError("is not a Blosc frame") from None
     return content
 
 

@@ -23,7 +23,7 @@ _CHECKSUMMED = (
 
 
 class PartEntry(NamedTuple):
-    """A marker's account of one part."""
+    """What a marker records about one part."""
 
     records: int
     first_step: int
@@ -74,7 +74,7 @@ class Marker:
         return names if isinstance(names, Mapping) else {}
 
     def stream_of(self, part_path: str) -> StreamName:
-        """Return the stream of one of its parts; ValueError if the path is no part's."""
+        """Return the stream of one of its parts; ValueError if the path is not a part's."""
         return split_part_path(part_path, self.names)
 
     def attributes(self) -> dict[str, Any]:

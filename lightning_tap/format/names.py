@@ -27,7 +27,7 @@ WRAPPERS = (
     "_forward_module",
     "_original_module",
 )
-"""The words that the wrappers of torch and Fabric put into a layer's name. No stream's has them."""
+"""What the wrappers of torch and Fabric add to a layer's name. Stream names leave these out."""
 
 _UNSAFE = re.compile(rb"[^A-Za-z0-9._@-]|\A\.|\.\Z")
 _RESERVED = re.compile(r"(?is)zarr\.json|__.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
@@ -75,7 +75,7 @@ class StreamName:
         """
         segments = path.split("/")
         if len(segments) not in (1, 3) or not all(map(_SEGMENT.fullmatch, segments)):
-            raise ValueError(f"{path!r} is no stream's path")
+            raise ValueError(f"{path!r} is not the path of a stream")
         *above, folder = segments
         stage, kind = (above[1], STRUCTURE) if above[:1] == [OWN] else above or ("", "")
         if _HASH_MARK not in folder:
@@ -108,7 +108,7 @@ class Folders:
 
 
 def escape(name: str, at_top: bool = False) -> str:
-    """Spell a name in the characters that every file system and Zarr accept in a folder's."""
+    """Escape a name, so that every file system and Zarr accept it as a folder's name."""
     if not name:
         raise ConfigError("a stream's name can't be empty: give it one")
     raw = name.encode("utf-8", "surrogatepass")
@@ -126,14 +126,19 @@ def unescape(text: str) -> str:
 
 def part_name(rank: int, attempt: int, number: int) -> str:
     """Name the `number`th part that a rank opens for a stream in an attempt."""
-    return f"rank{rank}" + f"-attempt{attempt}" * (attempt > 0) + f"-{number}" * (number > 0)
+    name = f"rank{rank}"
+    if attempt > 0:
+        name += f"-attempt{attempt}"
+    if number > 0:
+        name += f"-{number}"
+    return name
 
 
 def split_part_path(path: str, names: Mapping[str, str]) -> StreamName:
-    """Return the stream that a part belongs to; ValueError if `path` is no part's."""
+    """Return the stream that a part belongs to; ValueError if `path` is not a part's."""
     stream, _, part = path.rpartition("/")
     if not _SEGMENT.fullmatch(part):
-        raise ValueError(f"{path!r} is no part's path")
+        raise ValueError(f"{path!r} is not the path of a part")
     return StreamName.from_path(stream, names)
 
 

@@ -93,7 +93,7 @@ class Planes:
         return frames.append_checksum(view, end)
 
     def _lay_out(self, count: int) -> NDArray[np.uint8]:
-        """Start the frame's one block, and return the room for its top `count` planes."""
+        """Start the frame's one block, and return the memory for its top `count` planes."""
         first = frames.HEADER.size
         prefix = _LENGTH.pack(first + _LENGTH.size)
         if count < self._typesize:
@@ -101,8 +101,8 @@ class Planes:
         self._start = first + len(prefix)
         self._buffer.data[first : self._start] = prefix
         stride = self._elements + _LENGTH.size
-        room = self._buffer[self._start : self._start + count * stride]
-        return room.reshape(count, stride)[:, _LENGTH.size :]
+        area = self._buffer[self._start : self._start + count * stride]
+        return area.reshape(count, stride)[:, _LENGTH.size :]
 
 
 def _split(raw: NDArray[np.uint8], planes: NDArray[np.uint8]) -> None:

@@ -121,7 +121,7 @@ def _bytes_io(content: list[Any]) -> io.BytesIO:
 
 def _numpy_time(content: list[Any]) -> object:
     if (dtype := np.dtype(content[0])).kind not in "mM":
-        raise ValueError(f"{dtype} is no type of time")
+        raise ValueError(f"{dtype} is not a dtype for times")
     return np.int64(content[1]).view(dtype)
 
 

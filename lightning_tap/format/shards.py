@@ -37,12 +37,12 @@ class ShardGrid:
     @classmethod
     def in_order(cls, grid: Grid) -> "ShardGrid":
         """Fill one shard after another, which makes the fewest files."""
-        counts, room = [], MAX_CHUNKS
+        counts, slots_left = [], MAX_CHUNKS
         for count in reversed(grid.chunks_in_row):
-            pieces = -(-count // room)
+            pieces = -(-count // slots_left)
             counts.append(-(-count // pieces))
-            room = room // count if pieces == 1 else 1
-        return cls(grid, (room, *reversed(counts)))
+            slots_left = slots_left // count if pieces == 1 else 1
+        return cls(grid, (slots_left, *reversed(counts)))
 
     @classmethod
     def by_slab(cls, grid: Grid) -> "ShardGrid":

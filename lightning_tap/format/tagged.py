@@ -52,7 +52,7 @@ class Sparse:
 
 @dataclass(frozen=True)
 class Quantized:
-    """A tensor whose values are (integers - zero_point) * scale, for each place along `axis`."""
+    """A tensor whose values are (integers - zero_point) * scale, for each index along `axis`."""
 
     integers: Any
     scale: Any
@@ -180,7 +180,7 @@ class _Encoder:
     def _key(self, key: Any, path: _Path) -> object:
         encoded = self.encode(key, path)
         if isinstance(encoded, dict) and "$unsupported" in encoded:
-            return {"$unsupported": f"{encoded['$unsupported']} {key}"}  # or two would be one
+            return {"$unsupported": f"{encoded['$unsupported']} {key}"}  # keeps keys distinct
         return encoded
 
     def _fields(self, items: Any, path: _Path) -> dict[str, object]:

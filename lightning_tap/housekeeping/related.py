@@ -97,7 +97,8 @@ def needed_structures(structures: Iterable[StreamName], kept: Iterable[StreamNam
         kind = structure.name.partition("@")[0]
         # One that is named after no kind, such as the samples' ids, describes its whole stage.
         is_of_kind = kind in get_args(KindName)
-        if (structure.stage, kind) in kinds if is_of_kind else structure.stage in stages:
+        is_needed = (structure.stage, kind) in kinds if is_of_kind else structure.stage in stages
+        if is_needed:
             needed.add(str(structure))
     return needed
 

@@ -55,7 +55,7 @@ class ChunkCache:
         self._lock = threading.Lock()
         # Each part's entries are in the order of their last use.
         self._parts: WeakKeyDictionary[object, dict[int, _Entry]] = WeakKeyDictionary()
-        self._bytes = 0  # this still counts the parts that were freed since `_make_room`
+        self._bytes = 0  # this still counts the parts that were freed since `_evict`
         self._clock = 0
 
     def get(
@@ -89,24 +89,24 @@ class ChunkCache:
             if trimmed := entries.get(number):
                 entry.is_backward = start < trimmed.start
                 entry.unread = trimmed.unread - used if trimmed.unread > 0 else entry.unread
-            room = self.max_part_bytes - values.nbytes
+            free_bytes = self.max_part_bytes - values.nbytes
             for other, old in reversed(list(entries.items())):
-                if other == number or old.unread <= 0 or old.values.nbytes > room:
+                if other == number or old.unread <= 0 or old.values.nbytes > free_bytes:
                     self._bytes -= entries.pop(other).values.nbytes
                 else:
-                    room -= old.values.nbytes
+                    free_bytes -= old.values.nbytes
             entries[number] = entry
             self._bytes += values.nbytes
             if self._bytes > self.max_bytes:
-                self._make_room()
+                self._evict()
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         """Free a quarter of the cache, so that this runs rarely."""
         target = self.max_bytes * 3 // 4
         parts = [entries for entries in self._parts.values() if entries]
         self._bytes = sum(entry.values.nbytes for entries in parts for entry in entries.values())
 
-        # First goes what no sweep is in the middle of, the oldest first.
+        # Evict first the chunks that no sweep is still reading, from the oldest.
         idle_before = self._clock - _IDLE_ROUNDS * len(parts)
         spare = []
         for entries in parts:
@@ -119,7 +119,7 @@ class ChunkCache:
                 return
             self._bytes -= entries.pop(number).values.nbytes
 
-        # The others share the room evenly. What a small one doesn't need goes to the larger ones.
+        # The others get equal shares. What a small one doesn't need goes to the larger ones.
         active = [entry for entries in parts for entry in entries.values()]
         active.sort(key=lambda entry: entry.values.nbytes)
         self._bytes = 0

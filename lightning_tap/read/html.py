@@ -11,7 +11,7 @@ _ALWAYS, _NEVER = ("step", "epoch", "batch_idx"), ("start", "stop", "order")
 
 
 def printable(name: str) -> str:
-    """Spell out the characters of a name that a terminal would obey, or not show."""
+    """Escape the control characters and the invisible characters in a name."""
     return name if name.isprintable() else repr(name)
 
 
@@ -31,7 +31,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def of_records(records: Records, heading: str) -> str:
-    """Show the index, or its two ends, without the columns that tell nothing."""
+    """Show the index, or its two ends, without the columns that hold only defaults."""
     heads = [
         name
         for name in records.table.dtype.names or ()

@@ -118,7 +118,7 @@ class StoredPart:
 
     @_CachedProperty
     def checked_data(self) -> ArrayFiles | RewrittenArray:
-        """The rows, from which no chunk is taken that is not the version that was committed."""
+        """The rows. Reading a chunk fails unless it is the version that was committed."""
         data, entry = self.data, self.entry
         if not self._strict:
             with self.naming_damage():
@@ -227,6 +227,6 @@ class StoredPart:
 
 
 def load_each(parts: Sequence[StoredPart], name: str) -> None:
-    """Have parts read a property's files side by side: a stream has a part for every rank."""
+    """Load one property of many parts in parallel. A stream has a part for every rank."""
     if unread := [part for part in parts if name not in vars(part)]:
         parts[0].store.map(attrgetter(name), unread)

@@ -146,7 +146,7 @@ class _Rows(NamedTuple):
     out: NDArray[Any]
 
     def split(self, chunk_shape: tuple[int, ...], axis: int = 0) -> Iterator["_Rows"]:
-        """Cut rows that are larger than a chunk into pieces that lie in one chunk each."""
+        """Split rows that are larger than a chunk into pieces that lie in one chunk each."""
         offsets, shape, key, out = self
         if all(map(int.__ge__, chunk_shape[axis:], shape[axis:])):
             yield self

@@ -61,7 +61,7 @@ class RunReader:
 
     @property
     def attempts(self) -> list[dict[str, Any]]:
-        """Each opening for writing, with the state of each of its ranks."""
+        """One entry for each time that the run was opened for writing, with each rank's state."""
         return [
             {**asdict(attempt), "states": [marker.state for marker in markers]}
             for attempt, markers in zip(self.view.root.attempts, self.view.markers, strict=True)

@@ -75,7 +75,7 @@ class Records:
 
     @cached_property
     def step_column(self) -> NDArray[np.int64]:
-        """The steps, contiguous, or a search would copy them each time."""
+        """The steps as a contiguous array. Each search would copy a strided one."""
         return np.ascontiguousarray(self.table["step"])
 
     def at(self, step: int) -> "Records":
@@ -178,7 +178,7 @@ class Records:
 
 
 def is_among(numbers: Ints, wanted: int | Iterable[int]) -> NDArray[np.bool_]:
-    """Say which numbers are among the wanted ones. A range is never spelled out."""
+    """Say which numbers are among the wanted ones. A range is never expanded to a list."""
     if not isinstance(wanted, range):
         return np.isin(numbers, list(wanted) if isinstance(wanted, Iterable) else wanted)
     rising = wanted if wanted.step > 0 else wanted[::-1]

@@ -20,7 +20,7 @@ _BATCH_BYTES = 1 << 30
 _BATCH_ROWS = 1 << 17
 
 
-class Extent(NamedTuple):
+class RowExtent(NamedTuple):
     """The rows `start` to `stop`, which follow each other in a part from its element `offset`."""
 
     part: StoredPart
@@ -41,7 +41,7 @@ class RowMap:
     ) -> None:
         self.records, self.row_shape, self.row_size = records, row_shape, math.prod(row_shape)
         table, owners = records.table, records.owners
-        # For each part: rows in a stored row, elements in a stored row, and rows of a whole tensor.
+        # For each part: rows per stored row, elements per stored row, and rows of a whole tensor.
         facts = np.zeros((len(records.parts), 3), np.int64)
         for owner in np.unique(owners).tolist():
             part = records.parts[owner]
@@ -74,19 +74,19 @@ class RowMap:
         first = int(self._extent_bounds.searchsorted(start, "right")) - 1
         return range(first, int(self._extent_bounds.searchsorted(stop, "left")))
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
-        """Cut a range of rows, none of a whole sharded tensor, into the fewest extents."""
+    def extents(self, start: int, stop: int) -> Iterator[RowExtent]:
+        """Split a range of rows into the fewest extents. It must not need assembling of shards."""
         for number in self.extent_numbers(start, stop):
             index = self._extent_records[number]
             first, end = self._extent_bounds[number : number + 2].tolist()
             if (low := max(first, start)) < (high := min(end, stop)):
                 offset = int(self.offsets[index]) + (low - first) * self.row_size
-                yield Extent(self.records.part(index), offset, low, high)
+                yield RowExtent(self.records.part(index), offset, low, high)
 
     def read(
         self, start: int, stop: int, dtype: np.dtype[Any], cache: ChunkCache = SHARED_CACHE
     ) -> NDArray[Any]:
-        """Return a range of whole rows, none of a whole sharded tensor."""
+        """Return a range of whole rows. It must not need assembling of shards."""
         out, plan = np.empty((stop - start, *self.row_shape), dtype), ReadPlan(cache)
         for part, offset, low, high in self.extents(start, stop):
             plan.add_range(part, offset, out[low - start : high - start].reshape(-1))
@@ -125,7 +125,7 @@ class Rows:
     def __init__(self, records: Records) -> None:
         parts = records.parts
         if any(part.info.torch_dtype is None for part in parts):
-            raise TapError(f"{records.name} holds values that are no arrays: use read(step)")
+            raise TapError(f"{records.name} holds values that are not arrays: use read(step)")
         load_each(parts, "data")
         self.source = records
         # A replicated tensor comes once, and a sharded one assembled.
@@ -182,7 +182,7 @@ class Rows:
             self._gather_range(rows[first : first + batch_size], key, out[first:])
 
     def _gather_range(self, rows: range, key: Sequence[Indices], out: NDArray[Any]) -> None:
-        """Go by extents, unless there are so many that working out each row's place is faster."""
+        """Read by extents, unless there are so many that locating each row is faster."""
         start, stop, size = rows[0], rows[-1] + 1, self.map.row_size
         if self._has_shards or len(self.map.extent_numbers(start, stop)) > 4 + len(rows) // 256:
             for first in range(0, len(rows), _BATCH_ROWS):

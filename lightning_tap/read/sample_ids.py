@@ -38,8 +38,8 @@ class SampleIds:
     def at(self, step: int, rank: int) -> list[SampleId] | None:
         """Return the ids of a rank's batch, in its order."""
         records = self.records.at(step)
-        places = np.flatnonzero(records.table["rank"] == rank)
-        return _ids(records, int(places[0])) if len(places) else None
+        indexes = np.flatnonzero(records.table["rank"] == rank)
+        return _ids(records, int(indexes[0])) if len(indexes) else None
 
     def earlier_in_pass(self, step: int) -> set[SampleId]:
         """Return the ids that any rank had before a step, in the same pass over its loader.
@@ -47,10 +47,10 @@ class SampleIds:
         A pass is known by its epoch and its rising `batch_idx`. Without an epoch there is none.
         """
         table, seen = self.records.table, set[SampleId]()
-        place = int(self.records.step_column.searchsorted(step))
-        if place == len(table) or table["step"][place] != step or table["epoch"][place] < 0:
+        index = int(self.records.step_column.searchsorted(step))
+        if index == len(table) or table["step"][index] != step or table["epoch"][index] < 0:
             return seen
-        for earlier in range(place - 1, -1, -1):
+        for earlier in range(index - 1, -1, -1):
             row, following = table[earlier], table[earlier + 1]
             is_same_loader = all(row[key] == following[key] for key in ("epoch", "dataloader_idx"))
             restarts = 0 <= following["batch_idx"] <= row["batch_idx"]
@@ -60,9 +60,9 @@ class SampleIds:
         return seen
 
 
-def _ids(records: Records, place: int) -> list[SampleId]:
-    array = records.array(place)
-    is_json = not records.part(place).info.torch_dtype
+def _ids(records: Records, index: int) -> list[SampleId]:
+    array = records.array(index)
+    is_json = not records.part(index).info.torch_dtype
     return list(tagged.loads(array.tobytes()) if is_json else array.tolist())
 
 
@@ -73,7 +73,7 @@ def rows_of_sample(
     if not isinstance(wanted, SampleId) and hasattr(wanted, "item") and not np.ndim(wanted):  # type: ignore[arg-type]
         wanted = wanted.item()
     if not isinstance(wanted, SampleId):
-        raise ConfigError(f"{wanted!r:.40} is no sample id: give one integer or one text")
+        raise ConfigError(f"{wanted!r:.40} is not a sample id: give one integer or one string")
     if not (ids := SampleIds.of(records_of, records.parts[0].stream.stage)):
         raise NotRecordedError(f"{records.name} has no sample ids: {NO_IDS}")
     found = defaultdict(list)

@@ -78,7 +78,7 @@ def as_slice(indices: range) -> slice:
 
 
 def as_array(indices: Indices) -> Ints:
-    """Spell out a range."""
+    """Turn a range into an array, and return an array as it is."""
     if isinstance(indices, range):
         return np.arange(indices.start, indices.stop, indices.step)
     return indices

@@ -82,7 +82,7 @@ class ShardedTensor:
     def _intersect(
         self, block: _Block, rows: Ints, key: Sequence[Indices], out: NDArray[Any]
     ) -> tuple[Ints, tuple[int, ...], list[Indices], NDArray[Any], NDArray[np.bool_]] | None:
-        """Put the part of a request that falls into a block in terms of that block, if any does."""
+        """Return the part of a request that lies in a block, in the block's coordinates."""
         folded = len(self.shape) - len(key)
         leading = np.unravel_index(rows, self.shape[:folded]) if folded else ()
         inside, slices = np.ones(len(rows), bool), [slice(None)]
@@ -105,10 +105,10 @@ class ShardedTensor:
     def _ranks(self) -> list[int]:
         return [part.info.rank for part in self._parts]
 
-    def _several_tensors(self, misfit: StoredPart) -> TapError:
+    def _several_tensors(self, mismatch: StoredPart) -> TapError:
         ranks, step = self._ranks(), self._step
         return TapError(
             f"{self._name} is sharded, and at step {step} the ranks {ranks} hold several "
             "tensors, as data-parallel groups do: read one group's, as in "
-            f"stream.select(rank={ranks[: self._parts.index(misfit)]}).read({step})"
+            f"stream.select(rank={ranks[: self._parts.index(mismatch)]}).read({step})"
         )

@@ -23,7 +23,7 @@ def chunk_count(part: StoredPart) -> int:
 
 
 def problems(reader: RunReader, advance: Advance) -> Iterator[str]:
-    """Yield a message for each bad file. `advance` is told of the stored bytes that are done."""
+    """Yield a message for each bad file. `advance` gets the progress, in stored bytes."""
     markers = [marker for ranks in reader.view.markers for marker in ranks]
     open_paths = {path for marker in markers if marker.state == "open" for path in marker.parts}
     checked = set[str]()

@@ -34,7 +34,7 @@ class View:
     """Those that only some of the last attempt's ranks have committed."""
     triggers: list[dict[str, Any]]
     removed: Mapping[str, int]
-    """For each stream that was removed or left out of a copy, the run's attempts at that time."""
+    """For each stream that was removed or not copied, the number of attempts at that time."""
 
     def all_parts(self) -> list[StoredPart]:
         """List the parts that were committed, the hidden ones too."""
@@ -84,7 +84,7 @@ def _incomplete(ranks: list[Marker]) -> dict[str, range]:
     for stage, whole in whole_steps(ranks).items():
         last = max(marker.steps.get(stage, -1) for marker in ranks)
         if last > whole:
-            # An attempt needn't begin at step 0, and a rank with no commit tells of none.
+            # An attempt needn't begin at step 0, and a rank without a commit lists no steps.
             firsts = [
                 entry.first_step
                 for marker in ranks

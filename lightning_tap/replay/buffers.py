@@ -21,18 +21,18 @@ _LEAST_BYTES = 1 << 20  # below this, the heap does well
 
 
 class BatchBuffers:
-    """Gives batches of up to `rows` rows, and keeps the memory of `most` that were dropped."""
+    """Allocates batches of up to `rows` rows, and reuses the memory of up to `max_free`."""
 
-    def __init__(self, forms: Forms, rows: int, most: int) -> None:
-        self._forms, self._rows, self._most = forms, rows, most
+    def __init__(self, forms: Forms, rows: int, max_free: int) -> None:
+        self._forms, self._rows, self._max_free = forms, rows, max_free
         # Finalizers append from any thread and at any moment, which a lock wouldn't survive.
-        self._free: dict[Any, deque[mmap.mmap]] = {key: deque(maxlen=most) for key in forms}
+        self._free: dict[Any, deque[mmap.mmap]] = {key: deque(maxlen=max_free) for key in forms}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BatchBuffers, (self._forms, self._rows, self._most)
+        return BatchBuffers, (self._forms, self._rows, self._max_free)
 
     def empty(self, rows: int) -> dict[Any, Tensor]:
-        """Return a tensor for each key, whose memory no other tensor has."""
+        """Return an uninitialized tensor for each key. No other tensor shares its memory."""
         return {key: self._tensor(key, rows) for key in self._forms}
 
     def _tensor(self, key: Any, rows: int) -> Tensor:
@@ -46,7 +46,7 @@ class BatchBuffers:
         except IndexError:
             # Private, or a forked process would write into its parent's batches.
             memory = mmap.mmap(-1, self._rows * width, access=mmap.ACCESS_COPY)
-            with suppress(AttributeError, OSError):  # only Linux has them, and not every one
+            with suppress(AttributeError, OSError):  # only some Linux systems have huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE)
         # The tensor's storage holds this array, so it lives as long as any view of the tensor.
         array = np.frombuffer(memory, np.uint8, rows * width)

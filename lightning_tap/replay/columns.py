@@ -51,7 +51,7 @@ class Column(ABC):
 
     @abstractmethod
     def reader(self, cache_bytes: int) -> ReadRows:
-        """Return a function, for any thread, from (start, stop) to rows that are read-only."""
+        """Return a thread-safe function that reads the rows from start to stop, read-only."""
 
     def cuts(self) -> Ints:
         """Return the rows at which reading moves on to another chunk."""
@@ -116,7 +116,7 @@ class _Numbers(Column):
         array = np.array(numbers)
         changed = any(a != b for a, b in zip(numbers, array.tolist(), strict=True) if a == a)
         if array.dtype.name not in DTYPES or changed:
-            raise TapError(f"no one dtype holds the numbers of {self.name}: use read(step)")
+            raise TapError(f"no single dtype holds the numbers of {self.name}: use read(step)")
         self.dtype = DTYPES[array.dtype.name]
         self._rows = array.reshape(self.bounds[-1], *self.row_shape)
 

@@ -33,7 +33,7 @@ def export(table: Table, path: str | os.PathLike[str], progress: bool) -> Tensor
         raise TapError("there are no rows to export: check that where= is 1 for the rows to keep")
     folder = Path(path).expanduser().absolute()
     size = len(table) * sum(d.itemsize * math.prod(shape) for d, shape in table.row_specs.values())
-    with _unfinished(folder) as hidden:
+    with _work_folder(folder) as hidden:
         if size > (free := shutil.disk_usage(folder).free):
             raise TapError(
                 f"the export takes {decimal(size)}, but {folder} has {decimal(free)} free: make "
@@ -49,7 +49,7 @@ def export(table: Table, path: str | os.PathLike[str], progress: bool) -> Tensor
 
 
 @contextmanager
-def _unfinished(folder: Path) -> Iterator[Path]:
+def _work_folder(folder: Path) -> Iterator[Path]:
     """Lock and yield the hidden folder. What a failed or killed export wrote is removed."""
     hidden, is_new = folder / TEMPORARY, not folder.exists()
     was_killed = hidden.is_dir() and not (folder / _META).exists()
@@ -75,7 +75,7 @@ def _unfinished(folder: Path) -> Iterator[Path]:
         shutil.rmtree(hidden, ignore_errors=True)
         store.unlock()
         if is_new:
-            with suppress(OSError):  # as it is when the export is there
+            with suppress(OSError):  # it is not empty if the export has succeeded
                 folder.rmdir()
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# index_select lacks some dtypes, such as uint16, but moving bits needs only their number.
+# index_select lacks some dtypes, such as uint16, so it gets an integer dtype of the same size.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDE_BYTES = 1024
-_AT_ONCE = 256  # rows, whose pages must all fit the processor's table of addresses
+_AT_ONCE = 256  # rows, whose pages must all fit in the processor's TLB
 
 
 def bits_of(tensor: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def bits_of(tensor: Tensor) -> Tensor:
 
 
 def gather(source: Tensor, rows: Tensor, out: Tensor, readers: int) -> None:
-    """Copy these rows into `out`, on one of so many threads that do the same.
+    """Copy some rows into `out`. `readers` is the number of threads that gather at once.
 
     Torch would start a team of threads for each reader, which pays only with cores to spare.
     """
@@ -32,6 +32,6 @@ def gather(source: Tensor, rows: Tensor, out: Tensor, readers: int) -> None:
     ends = np.add.outer(numbers * width, [0, width - 1])
     for start in range(0, len(numbers), _AT_ONCE):
         some = slice(start, start + _AT_ONCE)
-        # Touching the rows first has their pages looked up side by side, not copy after copy.
+        # Touching the rows first overlaps their page lookups, which the copies would do one by one.
         whole.take(ends[some], mode="clip")
         lines.take(numbers[some], 0, target[some], "clip")  # the default mode copies twice

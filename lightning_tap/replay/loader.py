@@ -107,8 +107,8 @@ class ReplayLoader:
             self._source = StreamSource(table, cap, self.batch_size, self._shuffle)
         elif per_sample or coordinates or not isinstance(where, str | tuple | None):
             raise ConfigError(
-                "per_sample, coordinates and a where that is no key are for streams: give them to "
-                "run.to_memmap instead"
+                "per_sample, coordinates and a where that is not a key are for streams: give them "
+                "to run.to_memmap instead"
             )
         else:
             self._source = TensorSource(data, row_axes, where)
@@ -181,7 +181,7 @@ class ReplayLoader:
         self.sampler.load(*(checked(key, state[key], values.Count) for key in ("epoch", "batch")))
 
     def _layout(self) -> dict[str, int]:
-        """All else that decides which rows a batch holds."""
+        """Return everything besides the position that decides which rows a batch holds."""
         return {
             "rows": self._source.rows,
             "batch_size": self.batch_size,

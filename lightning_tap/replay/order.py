@@ -13,9 +13,9 @@ _LEAST_SIDE = 16
 
 
 class Permutation:
-    """A random order of `range(size)`, any stretch of which is worked out when it is asked for.
+    """A random order of `range(size)`, of which any range is computed on demand.
 
-    A number is a place in a square grid. Each round shifts every line of the grid by a random
+    A number is a cell of a square grid. Each round shifts every line of the grid by a random
     amount and then swaps the axes, which makes a Feistel network. A number that lands past `size`
     goes through again until it is inside, and that keeps the map one to one.
     """
@@ -29,7 +29,7 @@ class Permutation:
         self._wrapped = np.tile(np.arange(self._side), 2)  # a look-up is faster than a remainder
 
     def take(self, start: int, stop: int) -> Ints:
-        """Return the numbers at these places of the order."""
+        """Return the numbers at these positions in the order."""
         if self._size < _LEAST_SIDE**2:  # most would land outside, many times over
             grid = self._mix(np.arange(self._side**2))
             return grid[grid < self._size][start:stop]
@@ -42,15 +42,15 @@ class Permutation:
 
     def _mix(self, numbers: Ints) -> Ints:
         line = numbers // self._side
-        place = numbers - line * self._side
+        column = numbers - line * self._side
         for shifts in self._shifts:
-            line, place = self._wrapped[place + shifts[line]], line
-        return line * self._side + place
+            line, column = self._wrapped[column + shifts[line]], line
+        return line * self._side + column
 
 
 @dataclass(frozen=True)
 class RankSlice:
-    """One rank's stretch of an epoch's order: `rows` rows from `first` on, in `batches` batches."""
+    """One rank's slice of an epoch's order: `rows` rows from `first` on, in `batches` batches."""
 
     rank: int
     first: int
@@ -60,7 +60,7 @@ class RankSlice:
 
     @classmethod
     def of(cls, total: int, batch_size: int, drop_last: bool, rank: int, ranks: int) -> "RankSlice":
-        """Split `total` rows so that the ranks differ by one row at most, and by no batch."""
+        """Split `total` rows so that all ranks get equally many batches, and rows within one."""
         least, extra = divmod(total, ranks)
         batches = least // batch_size if drop_last else -(-(least + bool(extra)) // batch_size)
         if batches > least:

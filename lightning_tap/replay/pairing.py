@@ -12,7 +12,7 @@ Key = tuple[int, int, int]
 
 
 def paired(streams: Sequence[Records]) -> list[Records]:
-    """Return each stream's records so that those in the same place belong together."""
+    """Return each stream's records so that those at the same index belong together."""
     for records in streams:
         if not len(records):
             raise TapError(f"{records.name} has no records: check what select() was given")
@@ -20,12 +20,12 @@ def paired(streams: Sequence[Records]) -> list[Records]:
     of_calls = [records for records in streams if not _is_batch(records)]
     calls = {call for records in of_calls for call in np.unique(records.table["call"]).tolist()}
     shift = calls.pop() if len(calls) == 1 else 0
-    keys = [_keys(records, shift * _is_batch(records)) for records in streams]
+    keys = [_keys(records, shift if _is_batch(records) else 0) for records in streams]
 
     common = set(keys[0]).intersection(*keys[1:])
     partial = {step for records in streams for step in records.partial_steps}
-    strays = sorted(set().union(*keys) - common)
-    if unpaired := [key for key in strays if key[0] not in partial or not common]:
+    unmatched = sorted(set().union(*keys) - common)
+    if unpaired := [key for key in unmatched if key[0] not in partial or not common]:
         step, rank, call = first = unpaired[0]
         has = next(records for records, own in zip(streams, keys, strict=True) if first in own)
         lacks = next(
@@ -36,9 +36,9 @@ def paired(streams: Sequence[Records]) -> list[Records]:
             f"record there, and {lacks.name} has none ({len(unpaired)} such in all). Keep the "
             "records that all have, with stream.select(step=..., rank=..., call=...)"
         )
-    if strays:
+    if unmatched:
         warn(
-            f"step {strays[0][0]} was ended by an exception, and what only some of the streams "
+            f"step {unmatched[0][0]} was ended by an exception, and what only some of the streams "
             "have of such steps is left out"
         )
     return [
@@ -55,7 +55,7 @@ def check_shapes(lead: Column, column: Column) -> None:
         ours, theirs = (tuple(c.shapes[index].tolist()) for c in (column, lead))
         hint = "Pair streams of the same samples"
         if column.axes > 1 and ours[0] == theirs[0]:
-            hint = "Lower row_axes, or name the column in per_sample if it has a vector a sample"
+            hint = "Lower row_axes, or name the column in per_sample if it has no token axis"
         raise TapError(
             f"the streams don't line up at {lead.records.where(index)}: {column.name} has the "
             f"shape {ours} and {lead.name} has {theirs}, but the first {column.axes} axes must be "

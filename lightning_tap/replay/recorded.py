@@ -1,7 +1,7 @@
 """Rows straight from Zarr.
 
 The blocks of the table are laid end to end, in random order for a shuffle, and each rank takes a
-stretch. So a chunk is decoded by one rank and once, unless a stretch ends inside it.
+contiguous slice. So each chunk is decoded once, by one rank, unless a slice ends inside it.
 """
 
 import math
@@ -26,11 +26,14 @@ from lightning_tap.replay.table import RowBlock, Table
 _COPIES = 3  # of a block being decoded: the file, its content, and the rows that are kept
 _MOST_PREFETCHED = 8
 _BATCHES = 4  # two ahead, one in use, and the one before, which the loop drops only afterwards
-_MOST_OWN = 1 << 20  # a quarter for the numbers of slots, the rest for tables, threads and futures
+_MAX_OVERHEAD = 1 << 20  # a quarter for slot numbers, the rest for tables, threads and futures
 
 
 class StreamSource(Source):
-    """Shares out `memory`. The order depends on the pool's size, so that ignores the threads."""
+    """Reads rows from streams, and divides `memory` between decoding, the cache and the pool.
+
+    The order depends on the pool's size, so that size must not depend on the number of threads.
+    """
 
     is_sequential = True
 
@@ -46,8 +49,10 @@ class StreamSource(Source):
         row_bytes, block = max(1, sum(self._widths.values())), max(1, table.block_bytes)
         self._prefetch_blocks = min(_MOST_PREFETCHED, max(1, memory // (8 * _COPIES * block)))
         decoding = (self._prefetch_blocks * _COPIES + 1) * block
-        self._own = min(_MOST_OWN, memory // 8)
-        free = memory - decoding - self._own - min(_BATCHES * batch_size * row_bytes, memory // 4)
+        self._overhead = min(_MAX_OVERHEAD, memory // 8)
+        free = (
+            memory - decoding - self._overhead - min(_BATCHES * batch_size * row_bytes, memory // 4)
+        )
         spare = min(memory // 8, free // 2) if shuffle else free
         self._cache = max(0, min(table.cache_wanted(), spare))
         if shuffle:
@@ -71,7 +76,7 @@ class StreamSource(Source):
             arrivals = RowQueue(pieces, epoch.cancelled)
             take = arrivals.take
             if slots:
-                take = ShuffleBuffer(slots, self._widths, arrivals, start, self._own // 4).take
+                take = ShuffleBuffer(slots, self._widths, arrivals, start, self._overhead // 4).take
 
             def fill(start: int, stop: int, out: dict[Any, Tensor]) -> None:
                 take(start, stop, {name: _as_bytes(tensor) for name, tensor in out.items()})
@@ -81,7 +86,7 @@ class StreamSource(Source):
     def _pieces(
         self, blocks: Ints, start: int, stop: int, threads: int
     ) -> Generator[RowBlock, None, None]:
-        """Yield a stretch of the rows of these blocks, laid end to end."""
+        """Yield a range of the rows of these blocks, laid end to end."""
         bounds = bounds_of(self._table.counts[blocks])
         lows, highs = np.clip(bounds[:-1], start, stop), np.clip(bounds[1:], start, stop)
         read = self._table.reader(self._cache)

@@ -18,7 +18,7 @@ from lightning_tap.replay.sources import Epoch, Fill, Source
 
 Key = tuple[str, ...]
 
-_ROWS = ("",)  # the key under which row numbers travel, when they have to
+_ROWS = ("",)  # the key for the row numbers, if `finish` needs them
 
 
 class TensorSource(Source):
@@ -49,7 +49,7 @@ class TensorSource(Source):
         self._on_host = self.device.type == "cpu" and not transfer.runtime_for(self.device)
         if self._others and not (self._on_host and row_axes == 1):
             raise ConfigError(
-                f"{_shown(next(iter(self._others)))} is no tensor, which works only on the CPU "
+                f"{_shown(next(iter(self._others)))} is not a tensor, which works only on the CPU "
                 "and with row_axes=1: leave it out, with exclude()"
             )
         self._kept = None if where is None else self._rows_where(where)
@@ -57,7 +57,12 @@ class TensorSource(Source):
 
         forms = {key: (rows.dtype, tuple(rows.shape[1:])) for key, (rows, _) in self._flat.items()}
         numbers = {_ROWS: (torch.int64, ())}
-        self.forms = forms | (numbers if self._others else {}) if self._on_host else numbers
+        if not self._on_host:
+            self.forms = numbers
+        elif self._others:
+            self.forms = forms | numbers
+        else:
+            self.forms = forms
 
     def __getstate__(self) -> dict[str, Any]:
         # A memory-mapped tensor goes to another process by its name, but a view of it by value.
@@ -115,7 +120,7 @@ class TensorSource(Source):
                     target.copy_(rows)
                 else:
                     source, repeats = flat[key]
-                    gather(source, _own(rows, repeats), target, epoch.threads)
+                    gather(source, _source_rows(rows, repeats), target, epoch.threads)
 
         yield fill
 
@@ -123,7 +128,7 @@ class TensorSource(Source):
         first, rows = next(iter(filled.values())), filled.pop(_ROWS, None)
         if rows is not None and not self._on_host:
             for key, (source, repeats) in self._flat.items():
-                bits, own = bits_of(source), _own(rows, repeats)
+                bits, own = bits_of(source), _source_rows(rows, repeats)
                 found = cuda.gather(bits, own) if cuda else bits.index_select(0, own)
                 filled[key] = found.view(source.dtype)
         batch = TensorDict(filled, [len(first), *self._inner], device=first.device)
@@ -151,7 +156,7 @@ def _entries(data: Mapping[Any, Any], path: Key = ()) -> Iterator[tuple[Key, Any
             )
 
 
-def _own(rows: Tensor, repeats: int) -> Tensor:
+def _source_rows(rows: Tensor, repeats: int) -> Tensor:
     return rows if repeats == 1 else rows // repeats
 
 

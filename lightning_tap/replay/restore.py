@@ -1,4 +1,4 @@
-"""Putting a recorded step's state back into a model and all that trains it."""
+"""Putting a recorded step's state back into a model, its optimizers, schedulers and scaler."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,10 +44,10 @@ def restore(
     }
     if not states:
         steps = streams[0].steps if streams else []
-        lack = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
+        not_recorded = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
         if not plan.loads:
-            raise lack
-        warn(f"A rerun with dropout will differ, since {lack}")
+            raise not_recorded
+        warn(f"A rerun with dropout will differ, since {not_recorded}")
     plan.apply(states)
 
 
@@ -75,7 +75,7 @@ class _RestorePlan:
             raise NotRecordedError(
                 f"the state_dict of step {self.step} lacks {missing[0]!r} ({len(missing)} such in "
                 "all): record state_dict with layers: self, and give the model that was recorded. "
-                "If it is of the trainable parameters alone, freeze the others first"
+                "If only trainable parameters were recorded, freeze the others first"
             )
         if extra := sorted(state.keys() - set(names.values())):
             raise ConfigError(f"the model has no {extra[0]!r}: give the model that was recorded")

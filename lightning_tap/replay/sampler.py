@@ -1,4 +1,4 @@
-"""Where a loader stands: its epoch, and how many batches of it have been taken."""
+"""A loader's position: its epoch, and how many batches of it have been taken."""
 
 
 class EpochSampler:
@@ -35,8 +35,8 @@ class EpochSampler:
     def set_epoch(self, epoch: int) -> None:
         """Follow the trainer, which loads no state from a checkpoint at the end of an epoch.
 
-        A loaded state counts for more: after a stop by `max_steps`, the trainer finishes the epoch
-        under the next one's number. From then on, the two only move in step.
+        A loaded state takes precedence: after a stop by `max_steps`, the trainer finishes the epoch
+        under the next epoch's number. From then on, both epochs advance together.
         """
         resumed_at, self._resumed_at = self._resumed_at, None
         if self._is_loaded:

@@ -47,7 +47,7 @@ class RowQueue:
 
 
 class SlotSchedule:
-    """Where in the pool each row goes and each batch looks, from the seeds alone.
+    """Computes, from the seeds alone, the slots that rows enter and that batches read.
 
     Rows leave in rounds, each of which goes through the slots in a new random order. Arrival n goes
     to the slot that departure n - size has freed. The round before the last stops when the arrivals
@@ -75,7 +75,7 @@ class SlotSchedule:
         return self.leaving(start - self.size, stop - self.size)
 
     def first_needed(self, departure: int) -> int:
-        """Return the arrival from which on the pool is rebuilt as it was before a departure."""
+        """Return the first arrival that is needed to rebuild the pool for a given departure."""
         return (min(self.rows, departure + self.size) // self.size - 1) * self.size
 
 

@@ -37,7 +37,7 @@ class Source(ABC):
     forms: Forms
     """What a `Fill` writes."""
     device = torch.device("cpu")
-    """Where that must go before `finish` gets it, if not wherever the batch is wanted."""
+    """The device on which `finish` needs those tensors. The CPU stands for any device."""
     is_sequential = False
     """Whether batches must be filled one after the other."""
     pool_rows = 0
@@ -48,6 +48,6 @@ class Source(ABC):
         """Begin an epoch. The context is left only when no `Fill` is under way."""
 
     def finish(self, filled: dict[Any, Tensor], cuda: Cuda | None) -> TensorDict:
-        """Make the batch of what was filled in, on the thread that takes it."""
+        """Make a batch from the filled tensors. This runs on the thread that takes the batch."""
         first = next(iter(filled.values()))
         return TensorDict(filled, [len(first)], device=first.device)

@@ -45,7 +45,9 @@ class Table:
         per_sample = [per_sample] if isinstance(per_sample, str) else list(per_sample)
         _check_names(list(streams), per_sample, coordinates)
         axes = [min(1, row_axes) if name in per_sample else row_axes for name in streams]
-        sources = [*streams.values(), *([] if where is None else [where])]
+        sources = list(streams.values())
+        if where is not None:
+            sources.append(where)
         records = paired([records_of(stream) for stream in sources])
         columns = list(map(column_of, records, [*axes, row_axes]))
         lead = _lead(columns, row_axes)
@@ -66,13 +68,15 @@ class Table:
                 f"which is more than one value a row: write row_axes={self._mask.shapes.shape[1]}"
             )
         self.row_specs: dict[str, tuple[DType, tuple[int, ...]]] = {
-            **{name: (column.dtype, column.row_shape) for name, column in self._columns.items()},
-            **dict.fromkeys(COORDINATES if coordinates else (), (DTYPES["int64"], ())),
+            name: (column.dtype, column.row_shape) for name, column in self._columns.items()
         }
         """Each column's dtype, and the shape of one row."""
+        if coordinates:
+            self.row_specs |= dict.fromkeys(COORDINATES, (DTYPES["int64"], ()))
 
-        # With the numbers that reading works out for each row.
-        row_bytes = sum(column.stored_row_bytes for column in columns) + 8 * (3 + 5 * coordinates)
+        # Reading also computes some int64 indexes for each row.
+        indexes_per_row = 3 + len(COORDINATES) if coordinates else 3
+        row_bytes = sum(column.stored_row_bytes for column in columns) + 8 * indexes_per_row
         self._cuts = self._cut(max(1, min(block_bytes, _BLOCK_BYTES) // row_bytes))
         self.block_bytes = max(
             lead.chunk_bytes, int(np.diff(self._cuts).max(initial=0)) * row_bytes
@@ -85,11 +89,11 @@ class Table:
         return int(self.counts.sum())
 
     def cache_wanted(self) -> int:
-        """Return the bytes of cache that spare decoding a chunk twice, in any order of blocks."""
+        """Return the cache size at which no chunk is decoded twice, in any order of blocks."""
         return sum(self._cache_needs().values())
 
     def reader(self, cache_bytes: int) -> Callable[[int], RowBlock]:
-        """Return a function, for any thread, that reads a block by its number."""
+        """Return a thread-safe function that reads a block by its number."""
         needs, readers = self._cache_needs(), {}
         for index, column in enumerate(sorted(needs, key=needs.__getitem__)):
             share = min(needs[column], cache_bytes // (len(needs) - index))
@@ -176,7 +180,7 @@ def _check_names(names: list[str], per_sample: list[str], coordinates: bool) -> 
     for name in per_sample:
         if name not in names:
             raise ConfigError(
-                f"per_sample={name!r} is no column: write one of {nearest(name, names)}"
+                f"per_sample={name!r} is not a column: write one of {nearest(name, names)}"
             )
     if coordinates and (taken := [name for name in names if name in COORDINATES]):
         raise ConfigError(f"coordinates=True adds a column {taken[0]!r}: rename yours")

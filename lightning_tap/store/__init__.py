@@ -27,11 +27,13 @@ __all__ = [
 
 
 def open_store(
-    path: str | os.PathLike[str], options: Mapping[str, Any] | None = None, patience: float = 30
+    path: str | os.PathLike[str],
+    options: Mapping[str, Any] | None = None,
+    retry_seconds: float = 30,
 ) -> Store:
-    """Return the store at a local path or an fsspec URL, which retries for `patience` seconds."""
+    """Return the store at a local path or an fsspec URL. Only a URL's requests are retried."""
     text = resolve_path(path)
-    return UrlStore(text, options or {}, patience) if "://" in text else LocalStore(text)
+    return UrlStore(text, options or {}, retry_seconds) if "://" in text else LocalStore(text)
 
 
 def resolve_path(path: str | os.PathLike[str]) -> str:

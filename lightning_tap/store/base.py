@@ -43,7 +43,7 @@ class Store(ABC):
         """
 
     def sync_folder(self, key: str) -> None:  # noqa: B027
-        """Make durable which files and folders a folder holds."""
+        """Make a folder's entries durable, as fsync on the folder does."""
 
     @abstractmethod
     def make_folder(self, key: str) -> None:
@@ -51,7 +51,7 @@ class Store(ABC):
 
     @abstractmethod
     def children(self, key: str = "") -> list[str]:
-        """Name what a folder holds; nothing if there is no such folder."""
+        """List the names in a folder. The list is empty if there is no such folder."""
 
     @abstractmethod
     def files_under(self, key: str) -> list[str]:
@@ -82,7 +82,7 @@ class Store(ABC):
             return list(pool.map(function, items))
 
     def free_bytes(self) -> int | None:
-        """Return the room that is left, where that can be known."""
+        """Return the free space, or None if it is unknown."""
         return None
 
     def lock(self, key: str, content: bytes) -> bool:

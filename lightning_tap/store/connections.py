@@ -30,8 +30,8 @@ class Connection(NamedTuple):
     """False for an object store, which needs no folders and replaces a file atomically."""
 
 
-# A forked child can't use its parent's, whose event loop has no thread there. Nor may it let go of
-# them: closing their sockets would take those out of the poller that it shares with the parent.
+# A forked child can't use its parent's connections, since their event loop has no thread in it. It
+# must keep them alive, though: closing their sockets would unregister those from the shared poller.
 _connections: dict[tuple[int, str], Connection] = {}
 
 
@@ -71,9 +71,9 @@ def _open(url: str, options: Mapping[str, Any]) -> Connection:
         if has_single_handle(url):
             _serialize(files)
         if files.async_impl:
-            files.loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))
+            files.loop.set_default_executor(_ExitSafeExecutor(thread_name_prefix="asyncio"))
         return Connection(files, root.rstrip("/"), protocol not in _OBJECT_STORES)
-    raise ConfigError(f"{shown}: {problem}")  # out here, so that the error is not its context
+    raise ConfigError(f"{shown}: {problem}")  # outside `except`, so that no secret is chained
 
 
 def has_single_handle(url: str) -> bool:
@@ -107,7 +107,7 @@ def _for_s3(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class _LastingExecutor(ThreadPoolExecutor):
+class _ExitSafeExecutor(ThreadPoolExecutor):
     """Lets asyncio look up hosts while Python exits, when a writer that was left open drains."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

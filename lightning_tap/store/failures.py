@@ -1,4 +1,4 @@
-"""Errors of remote storage: which are worth a retry, and how to tell of them without secrets."""
+"""Errors of remote storage: which are worth a retry, and how to report them without secrets."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -49,7 +49,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def describe(error: BaseException, url: str, options: Mapping[str, Any]) -> str:
-    """Word an error, with the credentials of the URL and of the options blanked out."""
+    """Describe an error, with the credentials of the URL and of the options blanked out."""
     text = f"{type(error).__name__}: {error}"
     secrets = [*_secrets(options), url.partition("?")[2]]
     for login in _CREDENTIALS.findall(url):

@@ -1,6 +1,7 @@
 """A lock for storage that has none: a file that its holder keeps changing.
 
-No clocks are compared. Whoever finds the file watches it, and takes over if it stands still.
+No clocks are compared. A process that finds the file watches it, and takes over if it stays
+unchanged.
 """
 
 import os
@@ -15,7 +16,7 @@ BEAT_SECONDS = 3.0
 _MISSED_BEATS = 5
 
 
-class Files(Protocol):
+class LeaseStore(Protocol):
     """What a lease needs of its store."""
 
     def get(self, key: str) -> bytes | None: ...
@@ -27,7 +28,7 @@ class Files(Protocol):
 class Lease:
     """One claim to a key."""
 
-    def __init__(self, files: Files, key: str) -> None:
+    def __init__(self, files: LeaseStore, key: str) -> None:
         self._files, self._key = files, key
         self._token = os.urandom(16).hex().encode()
         self._beats = 0
@@ -35,7 +36,7 @@ class Lease:
         self._lost = False
         self._renewing = threading.Lock()
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="tap-lease", daemon=True)
+        self._thread = threading.Thread(target=self._heartbeat, name="tap-lease", daemon=True)
 
     def acquire(self) -> bool:
         """Take the lease, unless its holder is alive."""
@@ -45,7 +46,7 @@ class Lease:
             return False
         if seen is not None or not files.create(key, self._token):
             files.put(key, self._token)
-            time.sleep(BEAT_SECONDS)  # of several who do this at once, the last to write stays
+            time.sleep(BEAT_SECONDS)  # if several processes do this at once, the last writer wins
         self._renewed = time.monotonic()
         if not self._is_ours():
             return False
@@ -62,7 +63,7 @@ class Lease:
         """Delete the file. If storage doesn't answer soon, it is left to run out."""
         self._ended.set()
         if self._thread.ident is None:  # `acquire` was interrupted, perhaps after its write
-            self._thread = threading.Thread(target=self._keep, name="tap-lease", daemon=True)
+            self._thread = threading.Thread(target=self._heartbeat, name="tap-lease", daemon=True)
             self._thread.start()
         self._thread.join(BEAT_SECONDS)
 
@@ -89,7 +90,7 @@ class Lease:
                 self._files.put(self._key, b"%s %d" % (self._token, self._beats))
                 self._renewed = start
 
-    def _keep(self) -> None:
+    def _heartbeat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
             with suppress(TapError):  # writes meet the same trouble, and report it
                 self._renew(older_than=0)

@@ -23,18 +23,18 @@ _JITTER = random.SystemRandom()  # training may depend on the state of the rando
 
 
 class UrlStore(Store):
-    """Retries transient errors for `patience` seconds. It can be pickled, and used after a fork."""
+    """Retries transient errors for `retry_seconds`. It can be pickled, and used after a fork."""
 
-    def __init__(self, url: str, options: Mapping[str, Any], patience: float) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retry_seconds: float) -> None:
         self.path = without_credentials(url).rstrip("/")
-        self._url, self._options, self._patience = url, dict(options), patience
+        self._url, self._options, self._retry_seconds = url, dict(options), retry_seconds
         self._connection = os.getpid(), connect(url, self._options)
         self.requests = 1 if has_single_handle(url) else REQUESTS
         self._has_answered = self._is_closed = False
         self._lease: Lease | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UrlStore, (self._url, self._options, self._patience)
+        return UrlStore, (self._url, self._options, self._retry_seconds)
 
     def get(self, key: str) -> bytes | None:
         return self._read(key)
@@ -115,7 +115,7 @@ class UrlStore(Store):
     def remove_all(self, keys: Sequence[str]) -> None:
         def remove(key: str) -> None:
             def action(files: Any, path: str) -> None:
-                with suppress(FileNotFoundError):  # a try whose answer was lost has done it
+                with suppress(FileNotFoundError):  # an earlier try may have succeeded unnoticed
                     files.rm_file(path)
 
             self._request(key, action, changes=True)
@@ -129,7 +129,7 @@ class UrlStore(Store):
 
     def delete(self, key: str) -> None:
         def delete(files: Any, path: str) -> None:
-            with suppress(FileNotFoundError):  # a try whose answer was lost has done it
+            with suppress(FileNotFoundError):  # an earlier try may have succeeded unnoticed
                 files.rm(path, recursive=True)
 
         self._request(key, delete, changes=True)
@@ -146,8 +146,8 @@ class UrlStore(Store):
         return FsspecStore.from_url(self._url, self._options, read_only=True)
 
     def lock(self, key: str, content: bytes) -> bool:
-        # Through a store of its own, whose writes don't wait for the lease and give up soon.
-        own = UrlStore(self._url, self._options, min(self._patience, _FIRST_CONTACT_SECONDS))
+        # The lease gets its own store, whose writes don't check the lease and time out sooner.
+        own = UrlStore(self._url, self._options, min(self._retry_seconds, _FIRST_CONTACT_SECONDS))
         lease = Lease(own, f"{key}.lease")
         self._lease = lease  # first, so that `unlock` finds it wherever this is interrupted
         if not lease.acquire():
@@ -184,17 +184,17 @@ class UrlStore(Store):
             else:
                 self._has_answered = True
                 return result
-            # Out here, so that the library's error, which may quote a secret, is no context.
+            # Raised outside `except`: the library's error may quote a secret, and must not chain.
             if not transient:
                 raise TapError(
                     f"{self.path}/{key} was refused ({problem}): check the path, the "
                     "credentials and storage_options"
                 )
-            # What has never answered is more likely a wrong address than an outage.
-            patience = self._patience
+            # If the server has never answered, a wrong address is more likely than an outage.
+            retry_seconds = self._retry_seconds
             if not self._has_answered:
-                patience = min(patience, _FIRST_CONTACT_SECONDS)
-            if (waited := time.monotonic() - start) + pause < patience:
+                retry_seconds = min(retry_seconds, _FIRST_CONTACT_SECONDS)
+            if (waited := time.monotonic() - start) + pause < retry_seconds:
                 time.sleep(pause * _JITTER.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 if not self._is_closed:

@@ -176,7 +176,7 @@ def _explore(value: Any, objects: bool) -> _Node | Omitted | None:
         return node
 
     root, with_arrays = visit(value, None, 0), []
-    for node, depth in queue:  # grows on the way
+    for node, depth in queue:  # the loop appends to it
         for index, (_, item) in enumerate(node.items):
             if isinstance(item, _LEAVES):
                 if isinstance(item, Tensor | np.ndarray):
@@ -187,7 +187,7 @@ def _explore(value: Any, objects: bool) -> _Node | Omitted | None:
                     inner.parents.append(id(node.value))
                 else:  # it might have some
                     with_arrays.append(node)
-    for node in with_arrays:  # grows too
+    for node in with_arrays:  # the loop appends to this too
         if not node.has_arrays:
             node.has_arrays = True
             with_arrays += [nodes[parent] for parent in node.parents]
@@ -206,31 +206,31 @@ class Nest:
         root = _explore(value, objects=True)
         if isinstance(root, _Node) and root.is_leaf():
             root = None
-        self._form = self._add(value, root, path)
+        self._template = self._add(value, root, path)
 
     def _add(self, value: Any, node: _Node | Omitted | None, path: str) -> Any:
         if not isinstance(node, _Node):
             self.leaves.append((path, node or value))
             return len(self.leaves) - 1
-        forms = []
+        templates = []
         for index, (key, item) in enumerate(node.items):
             inner = node.child(index)
             is_private = node.build is _as_namespace and key.startswith("_")
             has_arrays = isinstance(inner, _Node) and inner.has_arrays
             if not is_private or has_arrays or isinstance(item, Tensor | np.ndarray):
-                forms.append((key, self._add(item, inner, _join(path, key))))
-        return node.build, forms
+                templates.append((key, self._add(item, inner, _join(path, key))))
+        return node.build, templates
 
     def rebuild(self, new: Sequence[object]) -> object:
         """Rebuild the value in containers that tagged JSON knows, with a new one for each leaf."""
 
-        def fill(form: Any) -> object:
-            if isinstance(form, int):
-                return new[form]
-            build, forms = form
-            return build([(key, fill(inner)) for key, inner in forms])
+        def fill(template: Any) -> object:
+            if isinstance(template, int):
+                return new[template]
+            build, templates = template
+            return build([(key, fill(inner)) for key, inner in templates])
 
-        return fill(self._form)
+        return fill(self._template)
 
 
 def leaves(value: Any, path: str = "") -> list[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Where a rank's piece of a DTensor lies in the whole, worked out with no word to other ranks."""
+"""Where a rank's piece of a DTensor lies in the whole, computed without any collective."""
 
 import math
 import sys
@@ -15,7 +15,7 @@ _TENSOR_PARALLEL = "tensor_parallel"
 
 
 def is_dtensor(value: object) -> bool:
-    """Tell a DTensor, without the second that importing its module takes."""
+    """Say whether a value is a DTensor, without importing its module, which takes a second."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
@@ -28,11 +28,11 @@ def is_sharded(value: Any) -> bool:
 def is_first_copy(tensor: Any, among: Collection[int] | None) -> bool:
     """Say whether this is the first of the ranks that hold the same piece, as under HSDP."""
     mesh = tensor.device_mesh
-    if any(among is None or twin in among for twin in _earlier_twins(mesh)):
+    if any(among is None or replica in among for replica in _lower_replicas(mesh)):
         return False
     if among is None:
-        places = zip(tensor.placements, mesh.get_coordinate() or (), strict=False)
-        return not any(place for placement, place in places if placement.is_replicate())
+        pairs = zip(tensor.placements, mesh.get_coordinate() or (), strict=False)
+        return not any(coordinate for placement, coordinate in pairs if placement.is_replicate())
     rank = mesh.get_rank()
     ours = next((ranks for ranks in _holders(mesh, tensor.placements) if rank in ranks), ())
     return not any(other < rank and other in among for other in ours)
@@ -44,7 +44,7 @@ def is_whole(tensor: Any, among: Collection[int]) -> bool:
     return all(not set(ranks).isdisjoint(among) for ranks in holders)
 
 
-def _earlier_twins(mesh: Any) -> list[int]:
+def _lower_replicas(mesh: Any) -> list[int]:
     """List the lower ranks of this one's tensor-parallel group, if that doesn't cut the mesh.
 
     What FSDP2 alone has cut under Lightning's two-way mesh is the same on each of them.
@@ -65,7 +65,7 @@ def _holders(mesh: Any, placements: Sequence[Any]) -> list[list[int]]:
 
 
 def locate(tensor: Any, local_shape: Sequence[int]) -> Shard:
-    """Place this rank's piece. A ValueError says why it is no block of the whole."""
+    """Place this rank's piece. A ValueError says why it is not a block of the whole."""
     mesh, placements = tensor.device_mesh, tuple(tensor.placements)
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -86,7 +86,7 @@ def block(
     mesh: tuple[int, ...],
     coordinate: tuple[int, ...],
 ) -> tuple[Shard, tuple[int, ...]]:
-    """Return a piece's place and shape. Each mesh axis cuts as `torch.chunk` does."""
+    """Return a piece's offset and shape. Each mesh axis cuts as `torch.chunk` does."""
     shape, offset = list(whole), [0] * len(whole)
     cuts: dict[int, list[int]] = {}
     for number, placement in reversed(list(enumerate(placements))):
@@ -97,14 +97,14 @@ def block(
                 "recording adds no collective"
             )
         if kind not in ("Replicate", "Shard", STRIDED_SHARD):
-            raise ValueError(f"a DTensor placed as {placements} is no block of its value")
+            raise ValueError(f"a DTensor placed as {placements} is not split into blocks")
         if kind != "Replicate":
             # FSDP2 cuts what tensor parallelism has cut already, and says so by a split factor:
             # the number of pieces that there were before its turn.
             order = cuts.setdefault(placement.dim % len(whole), [])
             before = [math.prod(mesh[n] for n in order[:turn]) for turn in range(len(order) + 1)]
             if (factor := getattr(placement, "split_factor", 1)) not in before:
-                raise ValueError(f"a DTensor placed as {placements} is no block of its value")
+                raise ValueError(f"a DTensor placed as {placements} is not split into blocks")
             order.insert(before.index(factor), number)
     for axis, order in cuts.items():
         for number in order:

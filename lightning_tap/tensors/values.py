@@ -89,7 +89,7 @@ def refer_to(value: Any, record: tagged.Reference) -> object:
 
 
 def is_numeric(value: object) -> bool:
-    """Tell a NumPy array that is stored as a tensor is."""
+    """Say whether a value is a NumPy array that can be stored like a tensor."""
     return isinstance(value, np.ndarray) and value.dtype.name in DTYPES
 
 
@@ -222,7 +222,7 @@ def _prepare_json(
 ) -> Prepared:
     companions: dict[str, Prepared] = {}
 
-    def stand_in(item: Any, path: tuple[str, ...]) -> object:
+    def encode_other(item: Any, path: tuple[str, ...]) -> object:
         if isinstance(item, np.ndarray) and not is_numeric(item):
             mask = np.ma.getmaskarray(item) if isinstance(item, np.ma.MaskedArray) else None
             return tagged.Array(_as_lists(item), mask, tagged.Array.layout_of(item))
@@ -245,7 +245,7 @@ def _prepare_json(
         )
 
     try:
-        raw = bytearray(tagged.dumps(value, stand_in))
+        raw = bytearray(tagged.dumps(value, encode_other))
     except tagged.NestingError as error:
         raise UnstorableError(str(error)) from None
     except RecursionError:  # an array of objects makes new lists each time that it is met

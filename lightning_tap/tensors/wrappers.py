@@ -13,7 +13,7 @@ _CONVERTERS = ("get_original_weight", "to_original_precision", "dequantize")
 
 
 def is_wrapper(value: object) -> bool:
-    """Tell a subclass that handles its own ops, other than DTensor and nested tensors."""
+    """Say whether a tensor subclass handles its own ops. DTensors and nested ones don't count."""
     return (
         isinstance(value, Tensor)
         and type(value) is not Tensor

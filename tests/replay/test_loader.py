@@ -116,7 +116,7 @@ def test_a_state_of_another_layout_is_refused_in_mid_epoch(streams):
     other = ReplayLoader(streams, 50, shuffle=True)
     other.load_state_dict(loader.state_dict())
     assert other.state_dict()["epoch"] == 2
-    with pytest.raises(ConfigError, match="no state of a ReplayLoader"):
+    with pytest.raises(ConfigError, match="not a state of a ReplayLoader"):
         other.load_state_dict({"epoch": 1})
 
 
