@@ -1,5 +1,6 @@
 """Sending a signal at each call that the package makes, one call after the other."""
 
+import gc
 import inspect
 import itertools
 import signal
@@ -32,11 +33,13 @@ def signal_at_call(number, signal_number=signal.SIGINT, callers=ADAPTERS):
             sent.append(f"{frame.f_back.f_code.co_qualname} -> {frame.f_code.co_qualname}")
             signal.raise_signal(signal_number)
 
+    gc.disable()  # its callbacks would count as calls, and so make the sweep skip others
     sys.settrace(trace)
     try:
         yield sent
     finally:
         sys.settrace(None)
+        gc.enable()
 
 
 def patched_functions():
