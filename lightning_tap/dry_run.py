@@ -1,4 +1,4 @@
-"""`plan`: a dry run on a copy of a model, in the first way that works."""
+"""`plan`: a dry run on a copy of a model, with the first method that works."""
 
 import logging
 import warnings
@@ -14,7 +14,7 @@ from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import ConfigError, TapError, TapWarning
 from lightning_tap.write.flight.recorder import memory_for
 
-Way = Callable[[Any, Any], None]
+DryRunMethod = Callable[[Any, Any], None]
 """Runs steps on a model with a batch."""
 
 
@@ -30,20 +30,21 @@ class DryRun:
         if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
             raise ConfigError(f"steps={steps!r}: write how many batches you will train on")
         failures: list[str] = []
-        for way in [self._with_no_batch] if batch is None else self._ways(model):
+        methods = [self._with_no_batch] if batch is None else self._methods(model)
+        for method in methods:
             try:
-                notes = self._try(way, model, batch)
+                notes = self._try(method, model, batch)
             except TapError:
                 raise
             except Exception as error:
-                name = "forward" if way == self._with_forward else "step"
+                name = "forward" if method == self._with_forward else "step"
                 failures.append(f"the model's {name} raised {type(error).__name__}: {error}")
                 cause = error
                 continue
             assert self.session
             if batch is None:
                 notes = ["give a batch to see shapes and sizes"]
-            elif way == self._with_forward and self._settings.rules:
+            elif method == self._with_forward and self._settings.rules:
                 notes.append("only forward ran, with AdamW and the sum of its outputs as the loss")
             memory = self._settings.host_memory
             found = preview(self.session, steps, memory, memory_for, failures + notes)
@@ -54,15 +55,15 @@ class DryRun:
             f"{'; and '.join(failures)}. Give a batch as your DataLoader makes it"
         ) from cause
 
-    def _ways(self, model: nn.Module) -> list[Way]:
+    def _methods(self, model: nn.Module) -> list[DryRunMethod]:
         return [self._with_forward]
 
-    def _try(self, way: Way, model: nn.Module, batch: Any) -> list[str]:
+    def _try(self, method: DryRunMethod, model: nn.Module, batch: Any) -> list[str]:
         self.session = None
-        with on_a_copy(model, batch, self._owner) as copies, _hushed() as caught:
+        with on_a_copy(model, batch, self._owner) as copies, _warnings_caught() as caught:
             failed = True
             try:
-                way(*copies)
+                method(*copies)
                 failed = not self._settings.rules
             finally:
                 if self.session:
@@ -84,8 +85,8 @@ class DryRun:
 
 
 @contextmanager
-def _hushed() -> Iterator[list[warnings.WarningMessage]]:
-    """Catch all warnings, and keep Lightning's remarks on the hardware back."""
+def _warnings_caught() -> Iterator[list[warnings.WarningMessage]]:
+    """Catch all warnings, and silence Lightning's messages about the hardware."""
     disabled = logging.root.manager.disable
     logging.disable(logging.INFO)
     try:

@@ -102,7 +102,7 @@ class Recording:
         """Commit all that a resume from here would not run again, and return where it starts.
 
         A signal handler may call this at any moment. `step_is_done` says that the step under way
-        counts as finished, though the session has yet to hear of it.
+        counts as finished, although the session has not ended it yet.
         """
         progress = self.session.progress(step_is_done)
         if (step_is_done or not self.session.in_step) and not self.writer.is_interrupted():

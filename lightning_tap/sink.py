@@ -73,7 +73,7 @@ class Download(Protocol):
     """A few numbers on their way from a device to the host."""
 
     def result(self) -> NDArray[np.float32] | None:
-        """Return them, or None if they have not arrived. They have after a flush or a close."""
+        """Return the numbers, or None until they arrive. A flush or a close waits for them."""
 
 
 class RecordSink(Protocol):
@@ -103,10 +103,13 @@ class RecordSink(Protocol):
     def append_many(
         self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
     ) -> list[int]:
-        """Append a value to each stream, with few kernels. Return where it was no dense tensor."""
+        """Append a value to each stream, with few kernels.
+
+        Return the indices of the values that are not dense tensors, which are not recorded.
+        """
 
     def reserve_order(self) -> int:
-        """Take the next place in the step's order, for a record that `append_rows` adds later."""
+        """Reserve the step's next order number, for a record that `append_rows` adds later."""
 
     def append_rows(
         self, streams: Sequence[StreamSink], rows: Tensor, numbers: Sequence[tuple[int, int, int]]
@@ -123,7 +126,7 @@ class RecordSink(Protocol):
         """Keep a fact about this attempt, which must be strict JSON."""
 
     def note_loss_scale(self) -> None:
-        """Note that a loss scaler is at work, whose overflows are no sign of trouble."""
+        """Note that a loss scaler is in use, so that overflowing gradients are normal."""
 
     def trigger(self, reason: str) -> bool:
         """Have the flight recorder dump the steps around the latest; False if it has none."""

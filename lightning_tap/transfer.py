@@ -49,11 +49,11 @@ Forms = Mapping[Any, tuple[torch.dtype, tuple[int, ...]]]
 """For each key of a batch, its dtype and the shape of one row."""
 
 _RELAXED_CAPTURE = 2
-_MOST_VIEWS = 4096  # of one buffer; with shapes that vary, few serve twice
+_MOST_VIEWS = 4096  # for each buffer; when shapes vary, few views are reused
 
 
 class Cuda:
-    """The lowest calls for one GPU. The tests put a simulated device in their place."""
+    """The low-level CUDA calls for one GPU. The tests replace them by a simulated device."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -69,7 +69,7 @@ class Cuda:
     def current_stream(self) -> Any:
         if self._device.index is None:
             return torch.cuda.current_stream(self._device)
-        # This is asked for each tensor, and the address comes much sooner than the object.
+        # This runs for each tensor, and getting the address is much faster than getting the object.
         address = torch_api.current_raw_stream(self._device.index)
         if address not in self._streams:
             self._streams[address] = torch.cuda.current_stream(self._device)
@@ -110,7 +110,7 @@ class Cuda:
             target.copy_(source, non_blocking=True)
 
     def settled(self) -> "Cuda":
-        """Return the calls for the GPU that the device means now, on this thread."""
+        """Resolve a device without an index to this thread's current GPU, and return its calls."""
         count = torch.cuda.device_count()
         if (self._device.index or 0) >= count:
             raise ConfigError(f"device='{self._device}', but torch sees {count} GPUs: leave it out")
@@ -156,7 +156,7 @@ def runtime_for(device: torch.device) -> Cuda | None:
 
 
 def on_gpu_of_rank(bound: torch.device | None, local_rank: int) -> AbstractContextManager[object]:
-    """Make a rank's GPU the current one: its process group's, the chosen one, or its number's."""
+    """Select a rank's GPU: that of its process group, else the current one, else by local rank."""
     own = torch.cuda.current_device() or local_rank % torch.cuda.device_count()
     return torch.cuda.device(bound or own)
 

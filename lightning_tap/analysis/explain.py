@@ -238,13 +238,13 @@ def _histories(reader: RunReader, sources: list[Source], step: int) -> dict[int,
         records = records[np.array([at not in histories[rank] for rank, at in keys], bool)]
         moments = moments_of(records)
         peaks = np.maximum(np.abs(moments["min"]), np.abs(moments["max"]))
-        for place, (rank, at, order) in enumerate(
+        for index, (rank, at, order) in enumerate(
             records.table[["rank", "step", "order"]].tolist()
         ):
-            if not moments["count"][place]:
+            if not moments["count"][index]:
                 continue
-            sizes = {"rms": float(moments["rms"][place]), "largest": float(peaks[place])}
-            if not moments["finite"][place]:
+            sizes = {"rms": float(moments["rms"][index]), "largest": float(peaks[index])}
+            if not moments["finite"][index]:
                 sizes = dict.fromkeys(sizes, math.nan)
             if other := histories[rank].get(at):
                 order = other.order

@@ -53,7 +53,7 @@ class Wanted(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A stream, with what its records say of which tensor."""
+    """A stream, with the tensor that it describes and how that was reduced."""
 
     stream: StreamName
     name: str
@@ -90,20 +90,21 @@ def moments_of(records: Records, advance: Advance = lambda _: None) -> dict[str,
 
 
 def measure(records: Records, wanted: Wanted, advance: Advance) -> NDArray[Any]:
-    """Return the `SUMS` of each record. `advance` is told of the recorded bytes that are done."""
+    """Return the `SUMS` of each record. `advance` gets the progress, in recorded bytes."""
     sums = np.zeros(len(records), _MEASURES)
     sums["min"] = sums["max"] = np.nan
     for owner, part in enumerate(records.parts):
-        places = np.flatnonzero(records.owners == owner)
-        places = places[np.argsort(records.table["start"][places], kind="stable")]
-        told, own = 0, sums[places]
-        with np.errstate(all="ignore"):
-            for share in _fill(records[places], part, own, wanted) if len(places) else ():
-                done = int(share * part.entry.recorded_bytes)
-                advance(done - told)
-                told = done
-        advance(part.entry.recorded_bytes - told)
-        sums[places] = own
+        indexes = np.flatnonzero(records.owners == owner)
+        indexes = indexes[np.argsort(records.table["start"][indexes], kind="stable")]
+        reported, own = 0, sums[indexes]
+        if len(indexes):
+            with np.errstate(all="ignore"):
+                for share in _fill(records[indexes], part, own, wanted):
+                    done = int(share * part.entry.recorded_bytes)
+                    advance(done - reported)
+                    reported = done
+        advance(part.entry.recorded_bytes - reported)
+        sums[indexes] = own
     if wanted.updates and len(records) and records.part(0).stream.kind == "state_dict":
         with np.errstate(all="ignore"):
             _add_updates(records, sums, advance)
@@ -114,10 +115,10 @@ def _fill(records: Records, part: StoredPart, sums: NDArray[Any], want: Wanted) 
     """Work out the sums of one part's records, and yield which share of them is done."""
     if not part.info.torch_dtype:
         if part.stream.kind in ("loss", "custom", ""):
-            for place in range(len(records)):
-                value = tagged.loads(records.array(place).tobytes())
+            for index in range(len(records)):
+                value = tagged.loads(records.array(index).tobytes())
                 if isinstance(value, float) or (want.moments and isinstance(value, int)):
-                    _add_values(sums[place : place + 1], np.array([[float(value)]]), want)
+                    _add_values(sums[index : index + 1], np.array([[float(value)]]), want)
         return
     if part.data.dtype.kind not in "fc" and not want.moments:
         return
@@ -152,7 +153,7 @@ def _groups(records: Records, row_size: int) -> Iterator[tuple[int, int]]:
     for first, end in zip([0, *ends], ends, strict=False):
         length = int(table["stop"][first] - table["start"][first]) * row_size
         stride = max(1, _AT_ONCE // max(1, length))
-        yield from ((place, min(place + stride, end)) for place in range(first, end, stride))
+        yield from ((index, min(index + stride, end)) for index in range(first, end, stride))
 
 
 def _add_values(sums: NDArray[Any], values: NDArray[Any], wanted: Wanted) -> None:
@@ -237,7 +238,7 @@ def _folded(flags: Any, offset: int, period: int) -> Any:
 
 def _add_updates(records: Records, sums: NDArray[Any], advance: Advance) -> None:
     """Compare each record with the same rank's next one, and spread the change over the updates."""
-    table, told = records.table, 0
+    table, reported = records.table, 0
     total = sum(part.entry.recorded_bytes for part in records.parts)
     order = np.lexsort([table["step"], table["rank"]]).tolist()
     for done, (old, new) in enumerate(pairwise(order)):
@@ -258,6 +259,6 @@ def _add_updates(records: Records, sums: NDArray[Any], advance: Advance) -> None
                 change = np.abs(np.subtract(after, before, dtype=np.result_type(after, float)))
                 sums["moved"][old] += np.einsum("i,i", change, change) / updates**2
             sums["base"][old] = sums["squares"][old]
-        advance(total * done // len(order) - told)
-        told = total * done // len(order)
-    advance(total - told)
+        advance(total * done // len(order) - reported)
+        reported = total * done // len(order)
+    advance(total - reported)

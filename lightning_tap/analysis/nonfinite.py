@@ -45,18 +45,18 @@ class NonFinite(NamedTuple):
     repeat: int
 
 
-class _Find(NamedTuple):
+class _Candidate(NamedTuple):
     time: _Time
     where: NonFinite
 
 
 def first_nonfinite(reader: RunReader, names: Sequence[str]) -> NonFinite | None:
-    """Search the streams, the small ones first: each find spares reading what came after it."""
+    """Search the streams, the small ones first. After a hit, later records need not be read."""
     sizes = {name: reader.recorded_bytes(name) for name in names}
     loss_is_scaled = reader.loss_is_scaled
-    first: _Find | None = None
-    new_masks: list[_Find] = []
-    overflows: list[_Find] = []
+    first: _Candidate | None = None
+    new_masks: list[_Candidate] = []
+    overflows: list[_Candidate] = []
     for name in sorted(sizes, key=sizes.__getitem__):
         records = reader.scan(name)
         summaries = (f"{name}@{how}" for how in SUMMARY_FIELDS if f"{name}@{how}" in sizes)
@@ -89,41 +89,43 @@ def _keys(records: Records) -> set[tuple[int, ...]]:
     return set(records.table[["step", "rank", "call", "repeat"]].tolist())
 
 
-def _search(records: Records, stream: StreamName, until: _Time) -> tuple[_Find | None, ...]:
-    """Return a stream's first bad record, and its first that holds no worse than a mask."""
+def _search(records: Records, stream: StreamName, until: _Time) -> tuple[_Candidate | None, ...]:
+    """Return a stream's first non-finite record, and its first that may be just a mask."""
     table, is_training = records.table, stream.stage == "train"
     times = table[["attempt", "global_step", "step", "order", "rank"]].tolist()
     times = [(*time[:2], is_training, *time[2:]) for time in times]
     may_be_masked = not stream.kind.endswith(("_grad", "loss", "optimizer", "update"))
     worst, masks = [], []
     for owner, part in enumerate(records.parts):
-        places = [p for p in np.flatnonzero(records.owners == owner).tolist() if times[p] < until]
-        places.sort(key=lambda place: table["start"][place])
-        for place, is_mask in _bad_records(records, part, places):
-            keys = table[["step", "rank", "call", "repeat"]][place].tolist()
-            find = _Find(times[place], NonFinite(records.name, *keys))
+        indexes = [p for p in np.flatnonzero(records.owners == owner).tolist() if times[p] < until]
+        indexes.sort(key=lambda index: table["start"][index])
+        for index, is_mask in _bad_records(records, part, indexes):
+            keys = table[["step", "rank", "call", "repeat"]][index].tolist()
+            candidate = _Candidate(times[index], NonFinite(records.name, *keys))
             if is_mask and may_be_masked:
-                masks.append(find)
+                masks.append(candidate)
             else:
-                worst.append(find)
+                worst.append(candidate)
                 break
     return min(worst, default=None), min(masks, default=None)
 
 
 def _bad_records(
-    records: Records, part: StoredPart, places: list[int]
+    records: Records, part: StoredPart, indexes: list[int]
 ) -> Iterator[tuple[int, bool]]:
-    """Yield the records that are not finite, and whether that could be a mask's doing."""
+    """Yield the records that are not finite, each with whether a mask could explain it."""
     if not part.info.torch_dtype:
-        for place in places if part.stream.kind in ("loss", "custom", "") else ():
-            value = tagged.loads(records.array(place).tobytes())
+        if part.stream.kind not in ("loss", "custom", ""):
+            return
+        for index in indexes:
+            value = tagged.loads(records.array(index).tobytes())
             if isinstance(value, float) and not math.isfinite(value):
-                yield place, value < 0
+                yield index, value < 0
         return
     size = math.prod(part.row_shape)
-    if not places or not size or part.data.dtype.kind not in "fc":
+    if not indexes or not size or part.data.dtype.kind not in "fc":
         return
-    starts, stops = (records.table[column][places] * size for column in ("start", "stop"))
+    starts, stops = (records.table[column][indexes] * size for column in ("start", "stop"))
     fields = SUMMARY_FIELDS.get(part.info.reduce or "")
     stride = _AT_ONCE - _AT_ONCE % size if fields else _AT_ONCE
     for first in range(starts[0], stops[-1], stride):
@@ -132,14 +134,14 @@ def _bad_records(
             columns = values.reshape(-1, size).T.astype(float)
             nonfinite, neginf = count_nonfinite(dict(zip(fields, columns, strict=True)))
             for row in np.flatnonzero(nonfinite).tolist():
-                place = places[int(np.searchsorted(stops, first + row * size, "right"))]
-                yield place, bool(nonfinite[row] == neginf[row])
+                index = indexes[int(np.searchsorted(stops, first + row * size, "right"))]
+                yield index, bool(nonfinite[row] == neginf[row])
         elif not np.isfinite(values).all():
             low, high = np.searchsorted(stops, [first, first + len(values) - 1], "right")
             for number in range(low, high + 1):
                 own = values[max(0, starts[number] - first) : stops[number] - first]
                 if not np.isfinite(own).all():
-                    yield places[number], _is_mask(own, part.stream)
+                    yield indexes[number], _is_mask(own, part.stream)
 
 
 def _is_mask(values: NDArray[Any], stream: StreamName) -> bool:

@@ -35,13 +35,15 @@ def samples(reader: RunReader, step: int, stage: str = "train") -> list[Sample]:
     """
     step = operator.index(step)
     ids, norms = SampleIds.of(reader.records, stage), _total_norms(reader, step, stage)
-    ranks = sorted({*(ids.ranks(step) if ids else ()), *(rank for rank, _ in norms)})
+    ranks = {rank for rank, _ in norms}
+    if ids:
+        ranks.update(ids.ranks(step))
     if not ranks:
         raise _nothing_at(reader, step, stage, ids)
     layers = _largest_layers(reader, step, stage)
     seen = ids.earlier_in_pass(step) if ids else set()
     found = []
-    for rank in ranks:
+    for rank in sorted(ranks):
         batch = (ids.at(step, rank) if ids else None) or []
         repeated = []
         for own in batch:
@@ -51,9 +53,11 @@ def samples(reader: RunReader, step: int, stage: str = "train") -> list[Sample]:
         for backward, values in passes.items() or [(None, [math.nan] * len(batch))]:
             has_ids = len(batch) == len(values)
             for position, norm in enumerate(values):
-                own_id, again = (batch[position], repeated[position]) if has_ids else (None, False)
+                own_id, is_repeated = (
+                    (batch[position], repeated[position]) if has_ids else (None, False)
+                )
                 layer = layers.get((rank, backward, position))
-                found.append(Sample(own_id, rank, position, norm, layer, again, backward))
+                found.append(Sample(own_id, rank, position, norm, layer, is_repeated, backward))
     return sorted(found, key=lambda s: (s.backward is None, -_nan_as_largest(s.grad_norm)))
 
 
@@ -66,8 +70,8 @@ def _total_norms(reader: RunReader, step: int, stage: str) -> dict[tuple[int, in
     norms: dict[tuple[int, int], list[float]] = {}
     for stream in reader.structures(KIND, stage):
         records = reader.records(stream.name).at(step)
-        for place, key in enumerate(records.table[["rank", "repeat"]].tolist()):
-            norms.setdefault(key, records.array(place).tolist())
+        for index, key in enumerate(records.table[["rank", "repeat"]].tolist()):
+            norms.setdefault(key, records.array(index).tolist())
     return norms
 
 
@@ -89,8 +93,8 @@ def _largest_layers(
     largest: dict[tuple[int, int | None, int], tuple[float, str]] = {}
     for name in (name for name in at_step if name not in parents):
         records = at_step[name]
-        for place, (rank, backward) in enumerate(records.table[["rank", "repeat"]].tolist()):
-            for position, norm in enumerate(map(_nan_as_largest, records.array(place).tolist())):
+        for index, (rank, backward) in enumerate(records.table[["rank", "repeat"]].tolist()):
+            for position, norm in enumerate(map(_nan_as_largest, records.array(index).tolist())):
                 if norm > largest.get((rank, backward, position), (-1.0,))[0]:
                     largest[rank, backward, position] = norm, name
     return {key: name for key, (_, name) in largest.items()}

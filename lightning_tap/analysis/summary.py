@@ -102,7 +102,7 @@ def _shape(records: Records) -> list[int | None] | None:
 
 
 def cells(line: StreamSummary) -> list[str]:
-    """Put a summary into words, under `HEADS`."""
+    """Format a summary as a row of the table whose columns are `HEADS`."""
     span = f"{line.steps} ({line.first_step}-{line.last_step})"
     steps = span if line.steps > 1 else f"1 ({line.first_step})"
     lengths = ("*" if length is None else str(length) for length in line.shape or ())

@@ -36,7 +36,7 @@ class TrainerCall:
         plan: Plan,
         settings: TapSettings,
         progress: Progress,
-        origin: ResumeInfo,
+        resume: ResumeInfo,
     ) -> None:
         self._trainer, self._tap = trainer, tap
         self._plan = plan
@@ -44,7 +44,7 @@ class TrainerCall:
         path = trainers.run_path(trainer, settings, progress)
         ranks = trainers.ranks(trainer)
         self.recording = Recording(
-            path, settings, plan, ranks, progress, origin, self._stages, self._log
+            path, settings, plan, ranks, progress, resume, self._stages, self._log
         )
         self.session = self.recording.session
         self._metrics = Metrics(trainer, settings.name, self.recording.writer)
@@ -78,7 +78,7 @@ class TrainerCall:
     def _around_callbacks(
         self, run: Callable[..., None], trainer: Any, hook: str, *args: Any, **kwargs: Any
     ) -> None:
-        """Give the tap its turn first or last, wherever it stands among the callbacks."""
+        """Call the tap first or last, whatever its position among the callbacks."""
         is_last = hook == self._closing_hook
         if trainer is not self._trainer or not (is_last or hook.endswith(_HOOKS_TO_GET_FIRST)):
             return run(trainer, hook, *args, **kwargs)
@@ -97,7 +97,7 @@ class TrainerCall:
         return self.session.watch_layers(True)
 
     def _let_others_read(self, hook: str, later: list[Any]) -> None:
-        """Commit, if one of the user's callbacks was listed to find the run complete."""
+        """Commit, if a callback of the user's comes after the tap and may want to read the run."""
         methods = (getattr(callback, hook) for callback in later)
         if not all(getattr(each, "__module__", "").startswith(_OWN_MODULES) for each in methods):
             self.recording.writer.flush()
@@ -123,7 +123,7 @@ class TrainerCall:
             if self._automatic:
                 session.set_count("train", trainer.global_step)
         position = Position(trainer.current_epoch, batch_idx, dataloader_idx, trainer.global_step)
-        if stage in self._fetching:  # what the callbacks get is then the step's before
+        if stage in self._fetching:  # the callbacks then get the previous step's batch
             position = position._replace(batch_idx=UNKNOWN, dataloader_idx=UNKNOWN)
             batch, batch_idx = None, lightning_api.steps_in_pass(trainer)
         session.begin_step(stage, position, batch_idx)

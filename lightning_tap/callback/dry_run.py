@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_tap.callback import trainers
 from lightning_tap.capture.dry_run.session import STEPS, stages_of
-from lightning_tap.dry_run import DryRun, Way
+from lightning_tap.dry_run import DryRun, DryRunMethod
 
 _LOOPS = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 _PRECISIONS = {torch.float64: "64-true", torch.bfloat16: "bf16-true", torch.float16: "16-true"}
@@ -28,7 +28,7 @@ _HOOKS_THAT_SAVE = (
 class TrainerDryRun(DryRun):
     """Tries a LightningModule's steps before its `forward`."""
 
-    def _ways(self, model: nn.Module) -> list[Way]:
+    def _methods(self, model: nn.Module) -> list[DryRunMethod]:
         return (
             [self._with_trainer, self._with_forward] if package_of(model) else [self._with_forward]
         )

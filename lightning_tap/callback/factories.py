@@ -32,10 +32,10 @@ def model_and_batch(model_name: str, batch_name: str | None) -> tuple[nn.Module,
 
 
 def _make(option: str, name: str) -> Any:
-    place, _, attribute = name.rpartition(":")
+    location, _, attribute = name.rpartition(":")
     folder, module = Path(), name
-    if place.endswith(".py"):
-        folder, module = Path(place).parent, f"{Path(place).stem}:{attribute}"
+    if location.endswith(".py"):
+        folder, module = Path(location).parent, f"{Path(location).stem}:{attribute}"
     sys.path.insert(0, str(folder.resolve()))
     try:
         found = pkgutil.resolve_name(module)

@@ -34,7 +34,7 @@ _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def ranks(trainer: Any) -> Ranks:
-    """Place this process among the trainer's."""
+    """Return this process's rank among the trainer's processes, and their collectives."""
     collectives = trainer.strategy.broadcast, trainer.strategy.barrier
     return Ranks(trainer.global_rank, trainer.world_size, *collectives)
 
@@ -119,7 +119,9 @@ def warn_of_shuffling(trainer: Any, plan: Plan, stage: str) -> None:
         trainer.train_dataloader if stage == "train" else getattr(trainer, f"{stage}_dataloaders")
     )
     loaders: Sequence[Any] = list(given.values()) if isinstance(given, Mapping) else given
-    for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+    if not isinstance(loaders, list | tuple):
+        loaders = [loaders]
+    for loader in loaders:
         batcher = getattr(loader, "batch_sampler", None)
         sampler = getattr(batcher or loader, "sampler", None)
         if isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", False):

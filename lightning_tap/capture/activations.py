@@ -1,4 +1,4 @@
-"""Recording what layers take and give in one step, what the user saves, and their gradients."""
+"""Recording the layers' inputs and outputs, the values given to `save`, and their gradients."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -37,7 +37,7 @@ _PickTable = dict[tuple[str, str, tuple[str, ...]], tuple[_Picks, _Picks]]
 
 
 class Activations:
-    """Is told of each call of a hooked layer. No tensor or hook that it holds outlives the step."""
+    """Handles each call of a hooked layer. No tensor or hook that it holds outlives the step."""
 
     def __init__(
         self, router: StreamRouter, coverage: Coverage, scale: LossScale, has_custom_rule: bool
@@ -51,7 +51,7 @@ class Activations:
         self._has_custom_rule = has_custom_rule
         self._active = NO_RULES
         self._first_node = 0
-        """An older node is of an earlier step, whose gradients must not pass for this one's."""
+        """The number of the step's first autograd node. Gradients of older nodes are ignored."""
         self._calls: dict[str, CallCounter] = {}
         self._saves: dict[str, CallCounter] = {}
         self._saved_in_forward: set[str] = set()
@@ -99,7 +99,7 @@ class Activations:
         return call
 
     def warn(self, side: str, layer: str, message: str) -> None:
-        """Warn once about what a layer takes or gives."""
+        """Warn once about a layer's input or output."""
         self._coverage.warn_once(self._router.name(side, layer), message)
 
     def on_save(self, path: str, side: str, value: Any, site: Site | None = None) -> None:

@@ -31,7 +31,7 @@ _Call = tuple[int, int, int | None, bool]
 
 
 class CallCounter:
-    """The calls of one layer in one step. None stands for a call that can't be told."""
+    """The calls of one layer in one step. None stands for a call that can't be identified."""
 
     __slots__ = ("_graphs", "_history", "_is_nested", "_numbers", "_open", "_replays")
 

@@ -34,7 +34,7 @@ _NEVER_CALLED = (
 
 
 class Coverage:
-    """Is told which rules were due and which streams were opened, and warns of the difference."""
+    """Tracks which rules were due and which streams were opened, and warns of missing ones."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -182,7 +182,7 @@ class Coverage:
 
 
 def _covered_by(stream: StreamName) -> list[StreamName]:
-    """List all that a stream's records answer for: its kind, its layer, and paths above it."""
+    """List the expected names that a stream satisfies: its kind, its layer, and parent paths."""
     name = stream.name
     start = 0 if stream.kind == "batch" else name.find("@")
     cuts = [i for i, letter in enumerate(name) if letter in ".@" and 0 <= start <= i]

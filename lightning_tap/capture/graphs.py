@@ -1,4 +1,4 @@
-"""Who consumes what, in the graph of the backward pass that is running."""
+"""The consumers of each tensor, in the graph of the backward pass that is running."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -31,7 +31,7 @@ _MAY_BE_INPUT = (
 
 
 class Hook:
-    """A module hook that stays behind when the model is copied or pickled.
+    """A module hook that is not copied or pickled with its model.
 
     The copy gets a function of the standard library that takes anything and does nothing. So it
     records nothing, and loads where lightning-tap is not installed.
@@ -134,7 +134,7 @@ class _LayerHook(Hook):
         return leaves
 
     def _results_first(self, module: nn.Module, leaves: Leaves) -> Leaves | None:
-        """Put last what an input container held already. Return None if there is no such one."""
+        """Move the tensors that came in an input container to the end. None if none did."""
         watcher = self.watcher
         before = watcher.by_thread.pop(threading.get_ident(), None) if watcher else None
         if before is None:

@@ -18,7 +18,7 @@ MOST_NUMBERS = 64
 """Each number becomes a curve, so a larger tensor is not logged."""
 
 
-class _Step(NamedTuple):
+class _LoggedStep(NamedTuple):
     global_step: int
     downloads: list[tuple[list[str | None], Download]]
 
@@ -29,8 +29,8 @@ class LogQueue:
     def __init__(self, sink: RecordSink, prefix: str, function: LogFunction | None) -> None:
         self._sink, self._prefix, self._function = sink, prefix, function
         self._global_step = 0
-        self._current: _Step | None = None
-        self._steps: deque[_Step] = deque()
+        self._current: _LoggedStep | None = None
+        self._steps: deque[_LoggedStep] = deque()
         self._names: dict[tuple[StreamSink, int, int], list[str]] = {}
 
     def begin_step(self, global_step: int) -> None:
@@ -90,7 +90,7 @@ class LogQueue:
             return
         download = self._sink.download(numbers)
         if not (step := self._current):
-            step = self._current = _Step(self._global_step, [])
+            step = self._current = _LoggedStep(self._global_step, [])
             self._steps.append(step)
         step.downloads.append((names, download))
 

@@ -31,7 +31,7 @@ class ResolvedRule:
     stages: tuple[str, ...]
     on_this_rank: bool
     writes_replicas: bool
-    """Whether this is the one rank that stores what all ranks have alike."""
+    """Whether this is the one rank that stores the values that are replicated on all ranks."""
 
     @property
     def layer_names(self) -> tuple[str, ...]:
@@ -157,7 +157,7 @@ class Plan:
         return self._active[rules]
 
     def holds_in(self, stages: Collection[str]) -> bool:
-        """Say whether any of the stages has something to record. With no rules, `save` has."""
+        """Say whether any of the stages has something to record. Without rules, `save` may."""
         return not self.rules or any(set(rule.stages) & set(stages) for rule in self.rules)
 
     def windows(self) -> list[Window]:
@@ -197,9 +197,9 @@ class Plan:
         return count
 
     def refuse_hidden_kinds(self, model: nn.Module, strategy: object = None) -> None:
-        """Refuse the kinds whose right value FSDP1 and DeepSpeed keep to themselves.
+        """Refuse the kinds whose correct value can't be read under FSDP1 or DeepSpeed.
 
-        They are told by the classes of the strategy and the model, or by marks on its parameters.
+        Those are detected by the classes of the strategy and the model, or by marked parameters.
         """
         classes = {cls.__name__ for cls in (*type(strategy).__mro__, *type(model).__mro__)}
         parameters = list(model.parameters())
@@ -347,7 +347,7 @@ def _changed(rule: ResolvedRule, **keys: object) -> ResolvedRule:
 def index_rules(rules: Sequence[ResolvedRule]) -> ActiveRules:
     """Index rules by kind, and by layer and kind.
 
-    Of several that name a stream the first records it, so those with a window come last,
+    If several rules name a stream, the first one records it. So those with a window come last,
     and those that log come before the others.
     """
     by_kind: dict[str, list[ResolvedRule]] = defaultdict(list)
@@ -362,7 +362,7 @@ def index_rules(rules: Sequence[ResolvedRule]) -> ActiveRules:
 
 
 def is_frozen(value: object) -> bool:
-    """Tell a parameter that is not trained. A buffer is none."""
+    """Say whether a value is a parameter that is not trained. A buffer doesn't count."""
     return isinstance(value, nn.Parameter) and not value.requires_grad
 
 

@@ -13,7 +13,7 @@ class Progress:
     path: str | None = None
     attempt: int | None = None
     steps: dict[str, int] = field(default_factory=dict)
-    """The next step of each stage. A step that an exception ended is the next one still."""
+    """The next step of each stage. A step that an exception interrupted is still the next."""
     counts: dict[str, int] = field(default_factory=dict)
     """What schedules count: finished updates in train, and finished passes in other stages."""
 

@@ -173,8 +173,8 @@ class StreamRouter:
         settings = rule.settings if rule else _NO_SETTINGS
         key = (self.stage, kind, name, bool(settings.window), settings.log)
         if key not in self._routes:
-            outlets = self._sink, self._coverage, self.summaries, self._logs, self._fingerprints
-            self._routes.setdefault(key, Route(*outlets, self.name(kind, name), rule))
+            shared = self._sink, self._coverage, self.summaries, self._logs, self._fingerprints
+            self._routes.setdefault(key, Route(*shared, self.name(kind, name), rule))
         return self._routes[key]
 
     def record_many(self, routes: list[Route], items: list[Any], repeat: int = 0) -> list[int]:
@@ -233,7 +233,7 @@ def _axis_after(how: Reduction, value: Any, axis: int) -> int:
 
 
 def _batch_first(value: Any, axis: int) -> Any:
-    """Move an axis to the front. Scalars, labels and the like have only the one to offer."""
+    """Move an axis to the front. A value with fewer than two axes is returned as it is."""
     if not isinstance(value, Tensor) or value.ndim < 2:
         return value
     if not -value.ndim <= axis < value.ndim:

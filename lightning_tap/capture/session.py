@@ -1,4 +1,4 @@
-"""One stretch of recording from a model: the engine under every adapter, and under a dry run."""
+"""`Session`: recording from a model. Both taps, the recorder and the dry run are built on it."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -43,7 +43,7 @@ _ACTIVATION_GRADIENTS = {"input_grad", "output_grad"}
 
 
 class Session:
-    """Hooks a model, is told of each step, and moves `progress` on.
+    """Hooks a model, records each step that it is told of, and advances `progress`.
 
     Making one changes nothing; `attach` does, and `close` undoes it. A signal handler may ask for
     `progress` or end the step between any two lines, so each change to the progress is one
@@ -62,7 +62,7 @@ class Session:
     ) -> None:
         self.in_step = False
         self.save_handle: Tensor | None = None
-        """By which a compiled graph finds this session, to save a user's tensors."""
+        """The handle by which a compiled graph finds this session, to save a user's tensors."""
         self.coverage = Coverage(plan)
         self._plan, self._sink, self._progress, self._stages = plan, sink, progress, stages
         self._logs = LogQueue(sink, name, log)

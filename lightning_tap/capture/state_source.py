@@ -23,7 +23,7 @@ class StateSource:
         """With `keep_vars` no tensor is detached, which is quicker and keeps the ties."""
 
     def take(self) -> Mapping[str, Any]:
-        """Return the state. This raises only if a plain `state_dict()` does, or is no state."""
+        """Return the state. It raises only if a plain `state_dict()` does, or gives no mapping."""
         with shards_in_place(self._model):
             if self._takes_keep_vars:
                 try:
@@ -61,7 +61,7 @@ def _is_view_of(value: Any, tensor: Tensor) -> bool:
 
 def _checked(state: Any) -> Mapping[str, Any]:
     if not isinstance(state, Mapping) or set(map(type, state)) - {str}:
-        raise TypeError("its result is no mapping with text for keys")
+        raise TypeError("its result is not a mapping with string keys")
     return state
 
 

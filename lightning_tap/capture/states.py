@@ -202,10 +202,10 @@ class States:
         """Record optimizer state and, for the whole model, all else that an update depends on."""
         whole = next((rule for rule in rules if "" in rule.selection.included), None)
         items: list[Any] = []
-        forms = []
+        key_layouts = []
         for optimizer in given.optimizers:
             try:
-                forms.append(_flatten_optimizer(optimizer.state_dict(), items))
+                key_layouts.append(_flatten_optimizer(optimizer.state_dict(), items))
             except Exception as error:  # a sharded optimizer wants a collective first
                 return self._warn_of_failure("optimizer", optimizer, error)
         extras = {}
@@ -222,9 +222,14 @@ class States:
             extras["scaler"] = grad_scaler.state_dict(given.scaler)  # type: ignore[assignment]
         items += extras.values()
         selected, parameters = self.selected(rules), list(map(parameters_of, given.optimizers))
-        signature = forms, list(extras), _Identity(selected), [list(map(id, p)) for p in parameters]
+        signature = (
+            key_layouts,
+            list(extras),
+            _Identity(selected),
+            [list(map(id, p)) for p in parameters],
+        )
         describe = partial(
-            self._describe_optimization, selected, whole, parameters, forms, [*extras]
+            self._describe_optimization, selected, whole, parameters, key_layouts, [*extras]
         )
         layout = self._layout("optimizer", rules, signature, items, describe)
         missing = self._record("optimizer", layout, items)
@@ -235,7 +240,7 @@ class States:
         selected: Mapping[Tensor, tuple[str, ResolvedRule]],
         whole: ResolvedRule | None,
         parameters: list[list[Tensor]],
-        forms: "list[_OptimizerForm]",
+        key_layouts: "list[_OptimizerKeys]",
         extras: list[str],
     ) -> tuple[_Entries, _Nest]:
         known = {parameter for _, parameter in self._layers.parameters()}
@@ -251,14 +256,14 @@ class States:
 
         trees = []
         for number, (own, (state_keys, other_keys)) in enumerate(
-            zip(parameters, forms, strict=True)
+            zip(parameters, key_layouts, strict=True)
         ):
             state: dict[Any, Any] = {}
             for slot, keys in state_keys or ():
                 parameter = own[slot] if slot in range(len(own)) else None
                 # One that the model doesn't have may be a loss's own weight.
-                stranger = f"@{number}.{slot}", None if parameter in known else whole
-                name, rule = selected.get(parameter, stranger)  # type: ignore[arg-type]
+                outside_model = f"@{number}.{slot}", None if parameter in known else whole
+                name, rule = selected.get(parameter, outside_model)  # type: ignore[arg-type]
                 if keys is None:
                     tree: Any = add(name, rule)
                 else:
@@ -380,14 +385,14 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-_OptimizerForm = tuple[list[tuple[Any, list[Any] | None]] | None, list[str]]
+_OptimizerKeys = tuple[list[tuple[Any, list[Any] | None]] | None, list[str]]
 """The keys of each parameter's state (None if it is no mapping), and the keys beside "state".
 
 A wrapper's state_dict may have no "state" at all.
 """
 
 
-def _flatten_optimizer(state_dict: Mapping[str, Any], items: list[Any]) -> _OptimizerForm:
+def _flatten_optimizer(state_dict: Mapping[str, Any], items: list[Any]) -> _OptimizerKeys:
     """Add an optimizer's values to `items`, and return their keys."""
     state_keys: list[tuple[Any, list[Any] | None]] = []
     for slot, state in state_dict.get("state", {}).items():

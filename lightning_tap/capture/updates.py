@@ -20,7 +20,7 @@ from lightning_tap.cleanup import UndoStack
 
 @dataclass(frozen=True)
 class Optimization:
-    """What trains the model."""
+    """The optimizers, schedulers and loss scaler that train the model."""
 
     optimizers: Sequence[Optimizer] = ()
     schedulers: Sequence[Any] = ()

@@ -18,7 +18,7 @@ WINDOW_SHARE = 0.75
 """How much of `host_memory` a flight recorder's window may take."""
 
 _LARGEST_CHUNK = 2 << 20
-_GATHERING_CHUNK = 1280 << 10  # of small records: it stays open long, and each commit writes it
+_SMALL_RECORD_CHUNK = 1280 << 10  # for small records: it stays open long, and each commit writes it
 _SMALLEST_CHUNK = 256
 _LARGEST_STAGING = 32 << 20
 _WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which the mmap module lacks
@@ -48,7 +48,7 @@ class BufferPool:
         self.limit = limit
         self.allocated = 0
         self.allocations: dict[int, object] = {}
-        """All its buffers by id, so that none is freed by chance where it was last used."""
+        """All its buffers by id. This keeps the thread that last used one from freeing it."""
         self._threads = threads
         self._wait = wait
         self._in_use = 0
@@ -121,7 +121,7 @@ class MemoryBudget:
         self.window = BufferPool(window, threads, threads.wait_for_device)
         # A power of two, since torch rounds pinned memory up to one.
         self.staging_size = power_of_two(min(_LARGEST_STAGING, device_memory // 8, sixteenth))
-        # The room of one staging buffer is for small ones, so that neither size evicts the other.
+        # Small staging buffers have a pool of their own, so that neither size evicts the other.
         self.small_device = BufferPool(self.staging_size, threads, threads.wait_for_device)
         self.device = BufferPool(
             device_memory - self.staging_size, threads, threads.wait_for_device
@@ -173,13 +173,13 @@ class MemoryBudget:
         The parts that were expected at first share two thirds evenly. Any more get shrinking shares
         of what is left, so that there is room for a number that nobody foresaw.
         """
-        worth_having = max(64 << 10, power_of_two(4096 * max(1, record_bytes)))
-        if record_bytes <= _GATHERING_CHUNK // 16:
-            worth_having = min(worth_having, _GATHERING_CHUNK)
+        useful_size = max(64 << 10, power_of_two(4096 * max(1, record_bytes)))
+        if record_bytes <= _SMALL_RECORD_CHUNK // 16:
+            useful_size = min(useful_size, _SMALL_RECORD_CHUNK)
         with self._lock:
             coming = self._expected - self._claims
             shares = max(12, coming + self._spare_shares if coming > 0 else 2 * self._claims)
-            size = min(self._largest_chunk, worth_having, int(self._unclaimed / shares))
+            size = min(self._largest_chunk, useful_size, int(self._unclaimed / shares))
             size = max(_SMALLEST_CHUNK, size - size % _size_step(size))
             if size > self._unclaimed:
                 raise ConfigError(

@@ -18,7 +18,7 @@ from lightning_tap.write.threads import Condition, ThreadGroup
 from lightning_tap.write.workers import Workers
 
 _SHORTEST_IDLE_SECONDS = 1.0
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -33,17 +33,17 @@ class IdleDetector:
     def __init__(self) -> None:
         self._count = 0
         self._since = time.monotonic()
-        self._patience = math.inf
+        self._timeout = math.inf
 
     def has_stalled(self, step_count: int) -> bool:
-        """Say, once for each, whether a step has taken twice as long as the one before."""
+        """Return True, at most once for a step, if it has taken twice as long as the last."""
         now = time.monotonic()
         if step_count != self._count:
-            self._patience = max(_SHORTEST_IDLE_SECONDS, 2 * (now - self._since))
+            self._timeout = max(_SHORTEST_IDLE_SECONDS, 2 * (now - self._since))
             self._count, self._since = step_count, now
-        if now - self._since < self._patience:
+        if now - self._since < self._timeout:
             return False
-        self._patience = math.inf
+        self._timeout = math.inf
         return True
 
 
@@ -63,7 +63,7 @@ class Committer:
         notify: Callable[[str], object],
     ) -> None:
         self.marker = marker
-        """The latest that was written, without its parts."""
+        """The latest marker that was written, without its parts."""
         self.state = "open"
         self.loss_is_scaled = False
         self.extra: dict[str, object] = {}
@@ -81,7 +81,10 @@ class Committer:
         self._threads.start("commit")(partial(self._loop, steps, dumps, seconds, idle))
 
     def ask(self, until_taken: bool = False) -> Condition:
-        """Ask for a commit of all that is published. Return a test for its end, or its start."""
+        """Request a commit of all published steps, and return a condition to wait on.
+
+        It holds once the commit has ended, or with `until_taken` once it has taken the steps.
+        """
         with self._threads.lock:
             self._asked += 1
             ticket = self._asked
@@ -96,7 +99,7 @@ class Committer:
     ) -> None:
         threads, due = self._threads, time.monotonic() + seconds
         while True:
-            threads.wait(self._is_asked, until=min(due, time.monotonic() + _LOOK_SECONDS))
+            threads.wait(self._is_asked, until=min(due, time.monotonic() + _POLL_SECONDS))
             threads.check()
             has_stalled = idle and idle.has_stalled(steps.published_count)
             if has_stalled or self._is_asked() or time.monotonic() >= due:

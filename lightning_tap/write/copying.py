@@ -97,7 +97,7 @@ class Destination(ABC):
 
     @abstractmethod
     def close_slice(self) -> None:
-        """Be done with the open slice: it is full, or it is the last."""
+        """Close the open slice, because it is full or is the last."""
 
     def write(self, address: int, size: int) -> None:
         """Append bytes from host memory."""
@@ -146,7 +146,7 @@ class Destination(ABC):
 
 
 class BufferedTensor(Destination):
-    """One tensor's bytes. Their place is set aside first, since a GPU's bytes come later."""
+    """One tensor's bytes. Their memory is reserved first, since a GPU's bytes come later."""
 
     def __init__(self, dtype: DType, slices: list[BufferSlice]) -> None:
         super().__init__(dtype)

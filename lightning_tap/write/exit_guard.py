@@ -1,4 +1,4 @@
-"""The end of a writer, when the process ends first."""
+"""Closing a writer that is still open when the process exits."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from types import FrameType
 class ExitGuard:
     """Calls `close` when the process exits, and `disown` in a child that is forked from it.
 
-    A SIGTERM that nobody handles would end the process with no exit, so it is turned into one.
+    An unhandled SIGTERM would skip the exit handlers, so it is turned into a SystemExit.
     """
 
     def __init__(self, close: Callable[[], None], disown: Callable[[], None]) -> None:
@@ -61,7 +61,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def sigterm_postponed(wanted: bool) -> Iterator[None]:
-    """Keep one SIGTERM for the end of the block.
+    """Delay one SIGTERM until the end of the block.
 
     When a rank dies, the others get an exception and, while they commit, their launcher's SIGTERM.
     """

@@ -42,7 +42,7 @@ class RecordGroup:
         self._layout = GroupLayout([(plan.part, plan.spec) for plan in self._plans])
 
     def append(self, values: Sequence[Any], numbers: Numbers, serial: int) -> bool:
-        """Record the group's values. If any is unlike the one before, record none: False."""
+        """Record the group's values. If any signature has changed, return False instead."""
         tensors = list(map(values.__getitem__, self.positions))
         try:
             if not (

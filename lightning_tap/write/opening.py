@@ -1,4 +1,4 @@
-"""Opening a run for writing: who may, what is deleted, and which attempt this is."""
+"""Opening a run for writing: whether that is allowed, what is deleted, and the attempt's number."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ from lightning_tap.write.ranks import HostInfo, Ranks, share_of_cores
 from lightning_tap.write.recovery import recover
 
 _LOCK = f"{OWN}/{nodes.METADATA}"
-_SIGHT_SECONDS = 5.0  # a network file system may show a new file late
+_VISIBILITY_SECONDS = 5.0  # a network file system may show a new file late
 
 
 def new_run_id() -> str:
@@ -45,7 +45,7 @@ class ResumeInfo:
 
 @dataclass(frozen=True)
 class AttemptInfo:
-    """What rank 0 has settled for all ranks."""
+    """What rank 0 has decided about the attempt, for all ranks."""
 
     run_id: str
     attempt: int
@@ -58,7 +58,7 @@ class AttemptInfo:
 
 
 def open_attempt(
-    store: Store, settings: RunSettings, ranks: Ranks, origin: ResumeInfo
+    store: Store, settings: RunSettings, ranks: Ranks, resume: ResumeInfo
 ) -> AttemptInfo:
     """Start a new attempt. Every rank must call this; rank 0 holds the lock afterwards."""
     outcome: AttemptInfo | TapError | None = None
@@ -66,8 +66,8 @@ def open_attempt(
     try:
         if ranks.rank == 0:
             try:
-                outcome = _open(store, settings, ranks.world_size, origin)
-            except Exception as error:  # the other ranks wait for word of it
+                outcome = _open(store, settings, ranks.world_size, resume)
+            except Exception as error:  # the other ranks are waiting for the outcome
                 store.unlock()
                 outcome = error if isinstance(error, TapError) else _unusable(store, error)
         outcome = ranks.broadcast(outcome)
@@ -75,11 +75,13 @@ def open_attempt(
             raise outcome
         assert outcome
         # All ranks raise, or those that see the run would wait for the others for ever.
-        seat = HostInfo.here()
-        answers = ranks.gather((ranks.rank, seat, _blindness(store, outcome, ranks.rank)))
-        if blind := [answer for answer in answers if answer[2]]:
-            rank, where, reason = blind[0]
-            others = f", nor do {len(blind) - 1} more ranks" if len(blind) > 1 else ""
+        host = HostInfo.here()
+        answers = ranks.gather(
+            (ranks.rank, host, _why_run_is_not_visible(store, outcome, ranks.rank))
+        )
+        if failures := [answer for answer in answers if answer[2]]:
+            rank, where, reason = failures[0]
+            others = f", nor do {len(failures) - 1} more ranks" if len(failures) > 1 else ""
             raise ConfigError(
                 f"rank {rank} on {where.host} doesn't see the run that rank 0 made{others}: "
                 f"{reason}. Choose a path on storage that all ranks share"
@@ -90,15 +92,15 @@ def open_attempt(
                 f"{outcome.lost_steps[-1]}: the checkpoint is past them, but not every rank had "
                 "committed them. To record them, resume from an earlier checkpoint"
             )
-        return replace(outcome, cores=share_of_cores(seat, [answer[1] for answer in answers]))
+        return replace(outcome, cores=share_of_cores(host, [answer[1] for answer in answers]))
     except BaseException:
         store.unlock()
         raise
 
 
-def _blindness(store: Store, opening: AttemptInfo, rank: int) -> str | None:
+def _why_run_is_not_visible(store: Store, opening: AttemptInfo, rank: int) -> str | None:
     """Say why a rank can't find its new marker. One of an older run at that path won't do."""
-    deadline = time.monotonic() + _SIGHT_SECONDS
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
     while rank:
         try:
             read_marker(store, opening.run_id, opening.attempt, rank)
@@ -118,8 +120,8 @@ def _unusable(store: Store, error: Exception) -> TapError:
     return TapError(f"Can't write {store.path}: {type(error).__name__}: {error}")
 
 
-def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeInfo) -> AttemptInfo:
-    _run_to_continue(store, settings, origin)  # refuse before anything is written
+def _open(store: Store, settings: RunSettings, world_size: int, resume: ResumeInfo) -> AttemptInfo:
+    _run_to_continue(store, settings, resume)  # refuse before anything is written
     store.make_folder("")
     store.make_folder(OWN)
     if not store.lock(_LOCK, nodes.group()):
@@ -127,7 +129,7 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeIn
             f"{store.path} is being written by another job or saver: wait for its end, or "
             "choose another path"
         )
-    root = _run_to_continue(store, settings, origin) or _start_afresh(store, origin.new_id)
+    root = _run_to_continue(store, settings, resume) or _start_afresh(store, resume.new_id)
 
     markers = read_markers(store, root)
     if markers:
@@ -137,10 +139,10 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeIn
         next_steps |= {s: max(last + 1, next_steps.get(s, 0)) for s, last in shown.items()}
     number = len(root.attempts)
     parent = number - 1 if number else None
-    if origin.resume_steps is not None:
-        next_steps |= origin.resume_steps
-        if origin.run_id == root.run_id and origin.attempt in range(number):
-            parent = origin.attempt
+    if resume.resume_steps is not None:
+        next_steps |= resume.resume_steps
+        if resume.run_id == root.run_id and resume.attempt in range(number):
+            parent = resume.attempt
 
     def mark(rank: int) -> None:
         store.make_folder(marker_path(number, rank))
@@ -151,7 +153,7 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeIn
         number,
         world_size,
         parent,
-        dict(origin.resume_steps or {}),
+        dict(resume.resume_steps or {}),
         datetime.now(UTC).isoformat(timespec="seconds"),
         settings.model_dump(mode="json", exclude={"path"}),
         _versions(),
@@ -159,18 +161,18 @@ def _open(store: Store, settings: RunSettings, world_size: int, origin: ResumeIn
     attempts = (*root.attempts, attempt)
     Root(root.run_id, attempts).write(store)
     lost = range(0)
-    if origin.resume_steps and origin.run_id == root.run_id:
+    if resume.resume_steps and resume.run_id == root.run_id:
         kept = max(shown.get("train", -1) for shown in shown_steps(attempts, [*markers, []]))
-        lost = range(kept + 1, origin.resume_steps.get("train", 0))
+        lost = range(kept + 1, resume.resume_steps.get("train", 0))
     paths = {p.rpartition("/")[0]: m.names for ranks in markers for m in ranks for p in m.parts}
     streams = tuple(StreamName.from_path(path, names) for path, names in paths.items())
     return AttemptInfo(root.run_id, number, next_steps, streams, lost)
 
 
-def _run_to_continue(store: Store, settings: RunSettings, origin: ResumeInfo) -> Root | None:
+def _run_to_continue(store: Store, settings: RunSettings, resume: ResumeInfo) -> Root | None:
     """Return the run to add to, or None to start afresh; raise if neither is allowed."""
-    replacing = settings.mode == "overwrite" and origin.resume_steps is None
-    children = store.children()  # first, or a run that a rival makes meanwhile would be a stranger
+    replacing = settings.mode == "overwrite" and resume.resume_steps is None
+    children = store.children()  # first, or a run made just now would look like foreign files
     try:
         root = read_root(store)
     except DamageError:
@@ -178,16 +180,16 @@ def _run_to_continue(store: Store, settings: RunSettings, origin: ResumeInfo) ->
             return None
         raise
     if root is None:
-        strangers = [n for n in children if n != OWN and not n.endswith(TEMPORARY)]
-        if strangers:
+        foreign_files = [n for n in children if n != OWN and not n.endswith(TEMPORARY)]
+        if foreign_files:
             raise ConfigError(
-                f"{store.path} is no lightning-tap run, and is not empty (it holds "
-                f"{strangers[0]!r}): choose a new path, such as {store.path + '/run.zarr'!r}"
+                f"{store.path} is not a lightning-tap run, and is not empty (it holds "
+                f"{foreign_files[0]!r}): choose a new path, such as {store.path + '/run.zarr'!r}"
             )
         return None
     if not root.attempts:  # its writer died while opening it
         return None
-    if root.run_id in (origin.run_id, origin.new_id):
+    if root.run_id in (resume.run_id, resume.new_id):
         return root
     if settings.mode == "create":
         raise ConfigError(

@@ -31,20 +31,20 @@ def delete_run_files(store: Store) -> None:
     parts = sorted(set(in_parts.values()))
     verdicts = store.map(lambda path: _is_our_part(store, path), parts)
     ours = {path for path, is_ours in zip(parts, verdicts, strict=True) if is_ours}
-    doomed = [key for key, path in in_parts.items() if path in ours]
+    to_delete = [key for key, path in in_parts.items() if path in ours]
     links = [key for key in files if _links_to_parts(store, key)]
-    doomed += links + [key for key in files if _MARKER_FILE.fullmatch(key)]
+    to_delete += links + [key for key in files if _MARKER_FILE.fullmatch(key)]
 
     # A group goes with its parts, unless it has attributes or nodes of the user's.
     groups = {group for path in [*ours, *links] for group in _groups_above(path)} - {OWN}
-    remaining = set(files).difference(doomed)
+    remaining = set(files).difference(to_delete)
     candidates = sorted(groups)
     documents = store.map(lambda path: store.get(f"{path}/{nodes.METADATA}"), candidates)
     plain = {path for path, raw in zip(candidates, documents, strict=True) if _is_plain(raw)}
     owners = {key: found[1] for key in remaining if (found := _GROUP_FILE.fullmatch(key))}
     for path in set(owners.values()) - plain:
         plain.difference_update(_groups_above(path))
-    store.remove_all(doomed + [key for key, path in owners.items() if path in plain])
+    store.remove_all(to_delete + [key for key, path in owners.items() if path in plain])
 
 
 def _groups_above(path: str) -> list[str]:

@@ -111,7 +111,7 @@ class PartWriter(Destination):
         return [chunk for chunk in self._unwritten.copy().values() if chunk.number <= last]
 
     def flush(self, chunk: Chunk) -> None:
-        """Bring a chunk's file up to date. Any worker may, at any time, any number of times."""
+        """Bring a chunk's file up to date. It is thread-safe, and safe to repeat."""
         with chunk.lock:
             is_closed = chunk.is_closed  # read first: only then is `filled` known to be final
             filled = chunk.filled

@@ -1,4 +1,4 @@
-"""The processes that write one run. They speak to each other only while they open it."""
+"""The processes that write one run. They communicate only while they open it."""
 
 import os
 import socket
@@ -71,7 +71,7 @@ class HostInfo(NamedTuple):
 
     @classmethod
     def here(cls) -> "HostInfo":
-        """Return this process's."""
+        """Describe the host and the cores of this process."""
         has_affinity = hasattr(os, "sched_getaffinity")
         cores = os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1)
         return cls(socket.gethostname(), frozenset(cores), tuple(cpu_quotas()))

@@ -4,8 +4,8 @@ Training copies a GPU's tensors into a staging buffer. When that is full, and at
 step, it marks the device with events and hands the buffer to the thread `tap-download`. That thread
 takes its jobs in order, so a job behind a buffer runs once the buffer has reached the host.
 
-Ctrl-C can stop the training thread between any two lines. So room is taken before it is written to,
-and `seal` can be begun again from wherever it was left.
+Ctrl-C can stop the training thread between any two lines. So space is reserved before a write,
+and `seal` can be called again after an interrupt at any point.
 """
 
 import logging
@@ -25,7 +25,7 @@ from lightning_tap.write.copying import CopySpec, Destination, copy_piece, piece
 from lightning_tap.write.threads import Condition, DeviceError, Job, Submit, ThreadGroup, WriteError
 
 Contents = list[tuple[Destination, int, int]]
-"""For each stretch of bytes: where it goes, its offset and its size."""
+"""For each range of bytes: its destination, its offset and its size."""
 Copy = Callable[[Destination, Tensor, Tensor | None, CopySpec], None]
 
 FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError, OSError)
@@ -43,7 +43,7 @@ _log = logging.getLogger(__name__)
 
 
 def device_error(cause: BaseException) -> DeviceError:
-    """Put the failure of a device, or a lack of memory, in words."""
+    """Turn the failure of a device, or a lack of memory, into a `DeviceError`."""
     if isinstance(cause, DeviceError):
         return cause
     hint = ""
@@ -82,7 +82,7 @@ class GroupLayout:
 
     @staticmethod
     def padded(size: int) -> int:
-        """Return the room that a tensor of so many bytes takes."""
+        """Return the size of a tensor after padding for alignment."""
         return size + -size % _ALIGNMENT
 
 
@@ -227,10 +227,10 @@ class Downloader:
     """
 
     def __init__(
-        self, budget: MemoryBudget, threads: ThreadGroup, on_trouble: Callable[[str], None]
+        self, budget: MemoryBudget, threads: ThreadGroup, on_device_problem: Callable[[str], None]
     ) -> None:
         self.submit_always: Submit = threads.start("download")
-        self._budget, self._threads, self._on_trouble = budget, threads, on_trouble
+        self._budget, self._threads, self._on_device_problem = budget, threads, on_device_problem
         self._pinned: PinnedBuffer | None = None
         self._cuda: transfer.Cuda | None = None
 
@@ -245,7 +245,7 @@ class Downloader:
                 job()
         except DeviceError as error:
             _log.debug("Nothing more can be downloaded", exc_info=True)
-            self._on_trouble(DEVICE_FAILURE)
+            self._on_device_problem(DEVICE_FAILURE)
             with threads.lock:
                 threads.device_failure = error
                 threads.notify()
@@ -293,7 +293,7 @@ class Downloader:
     def _await(self, events: list[Any]) -> None:
         """Sleep until the events have passed. A hung device is given up only on the way out."""
         threads, waited = self._threads, 0.0
-        since, was_exiting, has_told = threads.clock, threads.is_exiting, False
+        since, was_exiting, has_reported = threads.clock, threads.is_exiting, False
         while not all(event.query() for event in events):
             threads.check()
             start = time.monotonic()
@@ -307,11 +307,11 @@ class Downloader:
             stalled = threads.clock - since
             if was_exiting and stalled > threads.stall_seconds:
                 raise DeviceError(f"the GPU has not answered for {threads.stall_seconds:g} seconds")
-            patience = _STALL_SECONDS_ON_EXIT if was_exiting else threads.stall_seconds
-            if stalled > patience and not has_told:
-                has_told = True
+            report_after = _STALL_SECONDS_ON_EXIT if was_exiting else threads.stall_seconds
+            if stalled > report_after and not has_reported:
+                has_reported = True
                 _log.debug("The device has been busy for %.0f seconds", waited)
-                self._on_trouble(STALLED)
+                self._on_device_problem(STALLED)
 
     def close(self) -> None:
         """Let go of the pinned buffer."""
@@ -321,13 +321,13 @@ class Downloader:
 class Staging:
     """Chooses the copy for each device, and knows when the copies have reached the host.
 
-    `on_trouble` is told, on the thread that downloads, when a device stalls or fails.
+    `on_device_problem` is called on the download thread when a device stalls or fails.
     """
 
     def __init__(
-        self, budget: MemoryBudget, threads: ThreadGroup, on_trouble: Callable[[str], None]
+        self, budget: MemoryBudget, threads: ThreadGroup, on_device_problem: Callable[[str], None]
     ) -> None:
-        self._budget, self._threads, self._on_trouble = budget, threads, on_trouble
+        self._budget, self._threads, self._on_device_problem = budget, threads, on_device_problem
         self._by_device: dict[torch.device, DeviceStager | None] = {}
         self._stagers: dict[transfer.Cuda, DeviceStager] = {}
         self._downloader: Downloader | None = None
@@ -343,7 +343,7 @@ class Staging:
             if (cuda := transfer.runtime_for(device)) and cuda not in self._stagers:
                 budget = self._budget
                 self._downloader = self._downloader or Downloader(
-                    budget, self._threads, self._on_trouble
+                    budget, self._threads, self._on_device_problem
                 )
                 self._stagers[cuda] = DeviceStager(cuda, budget, self._downloader, self._seal)
             self._by_device[device] = self._stagers[cuda] if cuda else None
@@ -361,7 +361,7 @@ class Staging:
         self._downloader.submit(job)
 
     def arrival(self) -> Condition:
-        """Return a test for whether all that was sent off has arrived, or never will."""
+        """Return a condition that holds once all sealed buffers have arrived, or never will."""
         return self._threads.fence(self._downloader.submit_always) if self._downloader else _always
 
     def close(self, failed: bool) -> None:

@@ -32,7 +32,7 @@ class RecordPlan:
 
     signature: Signature
     types: tuple[type, ...]
-    """Those whose tensors may reuse it: none for a shard, a subclass or JSON."""
+    """The tensor classes that may reuse the plan. It is empty for a shard, a subclass or JSON."""
     part: PartWriter
     copy: Copy
     spec: CopySpec
@@ -195,7 +195,7 @@ class PartFactory:
         folded: int,
         replaced: PartWriter | None,
     ) -> PartWriter:
-        """Open a stream's next part. Training and the flight recorder's thread both do."""
+        """Open a stream's next part. Both training and the flight recorder's thread call this."""
         shape, shard = tuple(signature.shape), signature.shard
         size = math.prod(max(1, length) for length in shape) * signature.dtype.itemsize
         claimed = replaced.claimed_bytes if replaced else self._budget.claim_chunk(size)

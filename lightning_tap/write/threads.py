@@ -90,7 +90,7 @@ class ThreadGroup:
         while True:
             start = time.monotonic()
             self.wait(lambda: False, until=start + _TICK_SECONDS)
-            # A nap that took far too long means that the process was suspended, not the storage.
+            # If the sleep took far too long, the process was suspended. That is not a stall.
             self.clock += min(time.monotonic() - start, 1.0)
             oldest = min(self._store_calls.copy().values(), default=math.inf)
             if self.clock - oldest > self.stall_seconds + _TICK_SECONDS:
@@ -132,7 +132,7 @@ class ThreadGroup:
             self.notify()
 
     def error(self, otherwise: BaseException | None = None) -> WriteError:
-        """Put the failure in words."""
+        """Return the failure as a `WriteError` that names the run."""
         cause = self.failure or otherwise
         named = cause if isinstance(cause, TapError) else f"{type(cause).__name__}: {cause}"
         return WriteError(f"Can't write {self._path}: {named}")
@@ -144,12 +144,12 @@ class ThreadGroup:
 
     def notify(self) -> None:
         """Wake those whose condition now holds. Call it under `lock`."""
-        for alarm, is_ready in list(self._sleepers.items()):
-            if (self.failure is not None or is_ready()) and self._sleepers.pop(alarm, None):
-                alarm.release()
+        for wakeup, is_ready in list(self._sleepers.items()):
+            if (self.failure is not None or is_ready()) and self._sleepers.pop(wakeup, None):
+                wakeup.release()
 
     def fence(self, submit: Submit) -> Condition:
-        """Return a test for whether a thread has done all the jobs that it has been given."""
+        """Return a condition that holds once a thread has done all jobs submitted so far."""
         passed: list[bool] = []
 
         def mark() -> None:
@@ -171,17 +171,17 @@ class ThreadGroup:
                 if is_ready():
                     return
                 # No SimpleQueue: in Python 3.11, its get can overlook a timeout for good.
-                (alarm := threading.Lock()).acquire()
-                self._sleepers[alarm] = is_ready
+                (wakeup := threading.Lock()).acquire()
+                self._sleepers[wakeup] = is_ready
             try:
-                self._sleep(alarm, min(_TICK_SECONDS, until - now))
+                self._sleep(wakeup, min(_TICK_SECONDS, until - now))
             finally:
-                self._sleepers.pop(alarm, None)
+                self._sleepers.pop(wakeup, None)
             if tick:
                 tick()
 
     def wait_for_device(self, is_ready: Condition, tick: Job | None = None) -> None:
-        """As `wait`, for what comes only once data has left a device. Raises if that has failed."""
+        """As `wait`, for a condition that depends on a download. Raises if the device fails."""
         if isinstance(sys.exception(), KeyboardInterrupt | SystemExit):  # it may hang for good
             self.shorten_timeout()
         busy, waited = self.device_busy_seconds, self.storage_wait_seconds
@@ -193,14 +193,14 @@ class ThreadGroup:
         if self.device_failure:
             raise self.device_failure
 
-    def _sleep(self, alarm: LockType, seconds: float) -> None:
+    def _sleep(self, wakeup: LockType, seconds: float) -> None:
         if isinstance(threading.current_thread(), _Thread):
-            alarm.acquire(timeout=seconds)
+            wakeup.acquire(timeout=seconds)
             return
         start = time.monotonic()
         try:
             self.on_training_idle(True)
-            alarm.acquire(timeout=seconds)
+            wakeup.acquire(timeout=seconds)
         finally:
             self.on_training_idle(False)
             self.storage_wait_seconds += time.monotonic() - start

@@ -29,7 +29,8 @@ class WorkerConfig(NamedTuple):
         affordable = max(4, host_memory // _MEMORY_PER_THREAD)
         count = workers or max(1, min(int(cores) - 1, affordable))
         has_spare_core = not workers and count < int(cores)
-        wanted = max(2 * (count + has_spare_core), requests)
+        encoders = count + 1 if has_spare_core else count
+        wanted = max(2 * encoders, requests)
         return cls(count, max(count, min(wanted, affordable)), has_spare_core)
 
 

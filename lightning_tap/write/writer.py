@@ -1,4 +1,4 @@
-"""The life of a writer: its opening, its steps, its failure and its end."""
+"""`Writer`: opening an attempt, its steps, handling failures, and closing."""
 
 import logging
 import threading
@@ -86,7 +86,7 @@ class Writer:
         self._has_opened = self._is_inherited = False
 
     def open(self) -> None:
-        """Start the attempt and the threads, or else leave nothing behind. Every rank must."""
+        """Start the attempt and the threads, or undo it all on an error. All ranks call this."""
         try:
             self._open()
         except BaseException:
@@ -229,7 +229,7 @@ class Writer:
     def append_many(
         self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
     ) -> list[int]:
-        """Append a value to each stream, with few kernels. Return where it was no dense tensor."""
+        """Append a value to each stream, with few kernels. Return the indices of those refused."""
         steps = self._steps
 
         def append() -> list[int]:
@@ -240,7 +240,7 @@ class Writer:
         return self._in_a_step(append) or []
 
     def reserve_order(self) -> int:
-        """Take the next place in the step's order, for a record that `append_rows` adds later."""
+        """Reserve the step's next order number, for a record that `append_rows` adds later."""
         with self._steps.lock:
             self._steps.order += 1
             return self._steps.order - 1
@@ -258,8 +258,8 @@ class Writer:
     def _download(self, numbers: Tensor) -> Download | None:
         """Return None if the tensor can't be copied now, as while a CUDA graph is captured."""
         buffer = HostBuffer(4 * numbers.numel())
-        room = BufferSlice(buffer.bytes, buffer.address, len(buffer.bytes), 0)
-        result = BufferedTensor(DTYPES["float32"], [room])
+        memory = BufferSlice(buffer.bytes, buffer.address, len(buffer.bytes), 0)
+        result = BufferedTensor(DTYPES["float32"], [memory])
         spec, staging = CopySpec.of(Signature.of(numbers, None), result.dtype), self._staging
         with suppress(RuntimeError):
             self._in_a_step(lambda: staging.copy_from(numbers.device)(result, numbers, None, spec))
@@ -295,7 +295,7 @@ class Writer:
         self._committer.extra[key] = value
 
     def note_loss_scale(self) -> None:
-        """Note that a loss scaler is at work, whose overflows are no sign of trouble."""
+        """Note that a loss scaler is in use, so that overflowing gradients are normal."""
         self._committer.loss_is_scaled = True
         if self._flight:
             self._flight.loss_is_scaled = True

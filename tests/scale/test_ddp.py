@@ -205,7 +205,7 @@ def test_eight_ranks_share_their_host_and_all_are_told_if_they_share_no_disk():
                     with recorder.step():
                         net(torch.ones(2 + rank, 4))
                     workers = sum(t.name == "tap-worker" for t in threading.enumerate())
-            opening._SIGHT_SECONDS = 0.2
+            opening._VISIBILITY_SECONDS = 0.2
             os.makedirs(host := "b" if rank > 5 else "a", exist_ok=True)
             with pytest.raises(ConfigError) as caught:
                 DataSaver(f"{host}/run.zarr")

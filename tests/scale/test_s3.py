@@ -248,7 +248,7 @@ def test_mistakes_are_named_at_once_and_without_secrets(url, proxy):
     assert "There is no run at" in message(url, proxy.options, open_run)
     assert "is a file" in message("s3://runs/ready", proxy.options)
     files.pipe_file(f"{url}/thesis.tex", b"mine")
-    assert "no lightning-tap run" in message(url, proxy.options)
+    assert "is not a lightning-tap run, and is not empty" in message(url, proxy.options)
     proxy.fault = lambda *_: "reset"
     assert "check the network and the endpoint" in message(url, proxy.options)
 

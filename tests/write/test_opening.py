@@ -40,7 +40,7 @@ def test_overwrite_deletes_the_run_and_nothing_else(path):
 def test_a_folder_that_is_no_run_is_refused_by_name(path, mode, name):
     path.mkdir()
     (path / name).write_text('{"zarr_format": 3, "node_type": "group", "attributes": {}}')
-    with pytest.raises(ConfigError, match=f"{path} is no lightning-tap run.*{name}"):
+    with pytest.raises(ConfigError, match=f"{path} is not a lightning-tap run.*{name}"):
         DataSaver(path, mode=mode)
     assert list(path.parent.rglob("*")) == [path, path / name]
 

@@ -1,6 +1,6 @@
 """Curves and heat maps, without pyplot: it would choose a backend and keep every figure alive.
 
-Places are worked out in inches. A layout engine would take minutes over thousands of names.
+Positions are computed in inches. A layout engine would take minutes over thousands of names.
 """
 
 import copy
@@ -69,11 +69,11 @@ class Picture(Figure):
     def _repr_png_(self) -> bytes:
         return self._rendered("png", dpi=100)
 
-    def _rendered(self, form: str, **options: Any) -> bytes:
+    def _rendered(self, file_format: str, **options: Any) -> bytes:
         file = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser has more fonts
-            self.savefig(file, format=form, **options)
+            self.savefig(file, format=file_format, **options)
         return file.getvalue()
 
 
@@ -102,8 +102,12 @@ def curves(found: Survey, cells: Cells, triggers: Sequence[int]) -> Picture:
     axes.ticklabel_format(axis="x", style="plain", useOffset=False)
     axes.grid(color=_GREY)
     _finish(axes, found, marked := [s for s in triggers if found.steps[0] <= s <= found.last_step])
-    keys = [Line2D([], [], label="NaN or infinity", **_CROSS)] * bool(len(bad))
-    _add_keys(axes, keys + [Line2D([], [], label="trigger", **_DOTTED)] * bool(marked), 0.12)
+    keys = []
+    if len(bad):
+        keys.append(Line2D([], [], label="NaN or infinity", **_CROSS))
+    if marked:
+        keys.append(Line2D([], [], label="trigger", **_DOTTED))
+    _add_keys(axes, keys, 0.12)
     return picture
 
 
@@ -140,20 +144,21 @@ def _heat_map(
 ) -> Picture:
     """Draw one picture: grey where nothing is known, red where values are not finite."""
     names, steps, values = cells.rows, cells.steps, cells.values
-    norm, passed = (
-        copy.deepcopy(scale.norm),
-        scale.passed,
-    )  # a norm refers to the images that use it
+    norm = copy.deepcopy(scale.norm)  # a norm refers to the images that use it
+    passed = scale.passed
     if scale.limits:  # zero is drawn as under the scale
         values = np.where(values == 0, float(norm.vmin or 0) / 2, values.clip(*scale.limits))
     is_tall = len(names) >= _TALL
-    picture, axes = _frame(left, _ROW * max(len(names), 2), 0.75 + 0.2 * is_tall)
+    picture, axes = _frame(left, _ROW * max(len(names), 2), 0.95 if is_tall else 0.75)
     is_signed = isinstance(norm, CenteredNorm)
     colors = matplotlib.colormaps["YlGnBu" if is_share else "PuOr_r" if is_signed else "viridis"]
     options: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
     axes.imshow(values, colors.with_extremes(bad=_GREY, under="black"), norm, **options)
-    keys = [(_GREY, "no value")] * bool((np.isnan(values) & ~cells.bad).any())
-    keys += [("black", "all zero")] * bool(isinstance(norm, LogNorm) and (cells.values == 0).any())
+    keys = []
+    if (np.isnan(values) & ~cells.bad).any():
+        keys.append((_GREY, "no value"))
+    if isinstance(norm, LogNorm) and (cells.values == 0).any():
+        keys.append(("black", "all zero"))
     if cells.bad.any():
         axes.imshow(np.ma.masked_equal(cells.bad, False), ListedColormap([_RED]), **options)
         keys.append((_RED, "NaN or infinity"))
@@ -181,7 +186,9 @@ def _heat_map(
     bar.tick_params(which="both", labelsize=_POINTS - 1, length=2, pad=1)
     bar.set_title(printable(label), size=_POINTS, pad=3, parse_math=False)
     patches: list[Artist] = [Patch(color=color, label=text) for color, text in keys]
-    _add_keys(axes, patches + [Line2D([], [], label="trigger", **_DOTTED)] * bool(marked), 0.36)
+    if marked:
+        patches.append(Line2D([], [], label="trigger", **_DOTTED))
+    _add_keys(axes, patches, 0.36)
     return picture
 
 
@@ -207,7 +214,10 @@ def _scale(values: NDArray[np.float64], is_share: bool) -> _Scale:
     facts = [(row.min(), np.median(row), row.max()) for row in rows if len(row)] or [(1, 1, 1)]
     (least, least_usual, _), (_, most_usual, most) = np.min(facts, 0), np.max(facts, 0)
     low, high = max(least, least_usual / _REACH), min(most, most_usual * _REACH)
-    passed = ("neither", "min", "max", "both")[(least < low) + 2 * (most > high)]
+    if least < low:
+        passed = "both" if most > high else "min"
+    else:
+        passed = "max" if most > high else "neither"
     margin = np.sqrt(max(1.01, 2 * low / high))
     return _Scale(LogNorm(low / margin, high * margin), passed, (low, high))
 
@@ -220,8 +230,10 @@ def _frame(left: float, tall: float, top: float) -> tuple[Picture, Axes]:
 
 
 def _finish(axes: Axes, found: Survey, triggers: Sequence[int]) -> None:
-    pooled = f" ({found.steps_a_column} recorded steps at a time)" * (found.steps_a_column > 1)
-    axes.set_xlabel(f"step{pooled}", size=_POINTS, labelpad=2)
+    label = "step"
+    if found.steps_a_column > 1:
+        label += f" ({found.steps_a_column} recorded steps at a time)"
+    axes.set_xlabel(label, size=_POINTS, labelpad=2)
     axes.tick_params(labelsize=_POINTS, length=2)
     axes.spines[:].set_color("#b8bdc6")
     for x in triggers:
@@ -230,6 +242,6 @@ def _finish(axes: Axes, found: Survey, triggers: Sequence[int]) -> None:
 
 def _add_keys(axes: Axes, keys: Sequence[Artist], from_top: float) -> None:
     if keys and isinstance(figure := axes.figure, Figure):
-        place = axes.get_position().x0, 1 - from_top / figure.get_figheight()
+        anchor = axes.get_position().x0, 1 - from_top / figure.get_figheight()
         style: Any = {"fontsize": _POINTS, "frameon": False, "columnspacing": 1, "handlelength": 1}
-        figure.legend(handles=keys, loc="center left", bbox_to_anchor=place, ncols=4, **style)
+        figure.legend(handles=keys, loc="center left", bbox_to_anchor=anchor, ncols=4, **style)

@@ -23,7 +23,7 @@ ALL_STEPS = range(sys.maxsize)
 
 
 class Plot(NamedTuple):
-    """A plot of the streams of one kind. `cells` makes its values of their sums."""
+    """A plot of the streams of one kind. `cells` computes its values from their sums."""
 
     kind: str
     title: str
@@ -211,7 +211,9 @@ def _choose(
 
 def _matching(streams: list[Source], patterns: str | Collection[str]) -> list[Source]:
     names, chosen = {stream: _names_of(stream) for stream in streams}, set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    for pattern in patterns:
         matches = re.compile(glob_regex(pattern)).fullmatch
         if not (found := {stream for stream in streams if any(map(matches, names[stream]))}):
             near = nearest(pattern, {name for own in names.values() for name in own})

@@ -19,7 +19,7 @@ from lightning_tap.read.records import Records
 _COLUMNS, _LOSS_COLUMNS = 256, 1024
 
 Formula = Callable[[NDArray[Any]], NDArray[np.float64]]
-"""Makes a plot's values of their `SUMS`."""
+"""Computes a plot's values from the `SUMS` of its cells."""
 
 
 class Group(NamedTuple):
@@ -70,8 +70,8 @@ def groups_of(reader: RunReader) -> dict[Group, list[Source]]:
 
 
 def work_of(reader: RunReader, sources: Sequence[Source], wanted: Wanted) -> int:
-    """Count the bytes of which `survey` tells its `advance`."""
-    passes = 1 + (wanted.updates and sources[0].stream.kind == "state_dict")
+    """Count the bytes that `survey` will report to its progress bar."""
+    passes = 2 if wanted.updates and sources[0].stream.kind == "state_dict" else 1
     return passes * sum(reader.recorded_bytes(str(source.stream)) for source in sources)
 
 

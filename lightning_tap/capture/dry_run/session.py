@@ -25,7 +25,7 @@ from lightning_tap.format.index import Position
 from lightning_tap.tensors import nesting
 
 STEPS = 2
-"""Of training: an optimizer has no state before the second."""
+"""The number of training steps to run. An optimizer has no state before the second."""
 
 EVERY_LAYER = Rule(layers=("self", "**"))
 """Stands in where there are no rules, to find the shapes of the outputs."""
@@ -98,7 +98,7 @@ def stages_of(rules: Sequence[Rule]) -> list[str]:
 
 @contextmanager
 def on_a_copy(model: nn.Module, batch: Any, keep: object) -> Iterator[tuple[nn.Module, Any]]:
-    """Yield copies of a model and a batch, and draw random numbers aside. `keep` is not copied."""
+    """Yield copies of a model and a batch, under a forked random state. `keep` is not copied."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"the model is a {type(model).__name__}: give a torch.nn.Module")
     try:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from lightning_tap.capture.sample_norms.shares import (
     Convolution,
     OuterProducts,
-    Rows,
+    SampleRows,
     Share,
     widen,
 )
@@ -67,12 +67,12 @@ def _tokens(values: Tensor, features: int) -> Tensor:
 
 def _sum_tokens(values: Tensor, features: int) -> Share:
     dtype = torch.promote_types(values.dtype, torch.float32)
-    return Rows(_tokens(values, features).sum(1, dtype=dtype))
+    return SampleRows(_tokens(values, features).sum(1, dtype=dtype))
 
 
 def _sum_pixels(values: Tensor) -> Share:
     dtype = torch.promote_types(values.dtype, torch.float32)
-    return Rows(values.reshape(*values.shape[:2], -1).sum(2, dtype=dtype))
+    return SampleRows(values.reshape(*values.shape[:2], -1).sum(2, dtype=dtype))
 
 
 def _outer_products(left: Tensor, right: Tensor) -> Share:

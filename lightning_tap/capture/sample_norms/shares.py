@@ -32,7 +32,7 @@ class Share(Protocol):
 
 
 @dataclass
-class Rows:
+class SampleRows:
     """The share of a small parameter, such as a bias, with a row for each sample."""
 
     rows: Tensor

@@ -258,7 +258,7 @@ class SampleNorms:
         if kind is None or not names.keys() <= set(PARAMETERS):
             raise UnstorableError(_UNKNOWN_TYPE)
         if not (is_dense(x) and is_dense(output)) or output.is_complex():
-            raise UnstorableError("the layer's input is no plain, dense tensor of real numbers")
+            raise UnstorableError("the layer's input is not a plain, dense tensor of real numbers")
         axis = kind.batch_axis(module, x, step.selected.modules[module])
         if axis is not None and step.batch_size is None:
             step.batch_size = x.shape[axis]

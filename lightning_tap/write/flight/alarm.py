@@ -10,7 +10,7 @@ SPIKE = "loss spike"
 
 
 class Alarm:
-    """Sounds when a condition begins, and not again until it has ended."""
+    """Reports a condition when it begins, and not again until it has ended."""
 
     def __init__(self, spike: float | str) -> None:
         self._spikes = SpikeDetector(spike) if isinstance(spike, float) else None
@@ -29,22 +29,24 @@ class Alarm:
         return SPIKE if is_spike else None
 
     def _check_gradients(self, step: BufferedStep) -> None:
-        if step.loss_is_scaled:  # the scaler skips such an update, and that is its way of working
+        if step.loss_is_scaled:  # overflows are normal under a scaler, which skips the update
             return
         if step.gradients:
             self._sees_updates = True
             self._gradient_is_bad = not all(math.isfinite(_number(g)) for g in step.gradients)
             return
-        held = [
+        buffered = [
             record.content
             for buffer in step.buffers.values()
             for record in buffer.records
             if record.stream.name.kind.endswith("_grad")
             and not (record.stream.spec.reduce or record.stream.spec.cast == "float16")
         ]
-        if not all(h.dtype.all_finite(piece.bytes) for h in held for piece in h.slices):
+        if not all(
+            each.dtype.all_finite(piece.bytes) for each in buffered for piece in each.slices
+        ):
             self._gradient_is_bad = True
-        elif held and not self._sees_updates:  # else a bad one may still be accumulated
+        elif buffered and not self._sees_updates:  # else a bad one may still be accumulated
             self._gradient_is_bad = False
 
 

@@ -41,7 +41,7 @@ class StepBuffer:
     records: list[BufferedRecord] = field(default_factory=list)
 
     def slices(self, start: int, stop: int) -> list[BufferSlice]:
-        """Return the memory of a stretch of bytes near the end."""
+        """Return the memory of a range of bytes. The search starts at the last buffer."""
         slices, end = [], self.capacity
         for buffer in reversed(self.buffers):
             first = end - len(buffer.bytes)
@@ -57,7 +57,7 @@ class StepBuffer:
 
 @dataclass(eq=False)
 class BufferedStep:
-    """What training hands over at the end of a step. What comes late makes another, of its own."""
+    """What training hands over at the end of a step. Late records go into a separate one."""
 
     count: int
     stage: str

@@ -117,8 +117,10 @@ class Dumps:
         trigger = {"stage": step.stage, "step": step.step, "reason": reason}
         trigger |= {"first_step": None, "last_step": None}
         # The last dump is reserved for a trigger that is likely to end the run.
-        most = self._most - 1 if reason in (SPIKE, STALLED) and self._most > 1 else self._most
-        if self._dumped < most:
+        allowed = self._most
+        if reason in (SPIKE, STALLED) and allowed > 1:
+            allowed -= 1
+        if self._dumped < allowed:
             self._dumped += 1
             self._trigger_count = step.count
             self._triggers.append(trigger)

@@ -26,7 +26,7 @@ _STEPS_AHEAD = 2  # of the thread that examines them
 
 
 def memory_for(step_bytes: Mapping[Window, int]) -> int:
-    """Return the `host_memory`, in whole MiB, that holds windows whose steps are so large."""
+    """Return the `host_memory`, in whole MiB, for windows with these step sizes."""
     sizes = step_bytes.items()
     held = sum((w.before + 1 + _STEPS_AHEAD) * (size + _SMALLEST_BUFFER) for w, size in sizes)
     return (int(held * 16 / 15 / WINDOW_SHARE) // 2**20 + 1) * 2**20
@@ -57,7 +57,7 @@ class FlightRecorder:
         self._recent: list[StepBuffer] = []
         self._largest = dict.fromkeys(windows, 0)
         self._first_sizes = {window: [0, 0] for window in windows}
-        self._is_too_small = self._has_told_size = False
+        self._is_too_small = self._has_reported_size = False
 
     @property
     def has_begun(self) -> bool:
@@ -69,7 +69,7 @@ class FlightRecorder:
         return BufferedStream(self._dumps.stream(name, spec), self._log, self, on_failure)
 
     def keep_pace(self) -> None:
-        """Let the thread catch up, or steps that it would drop would fill all the memory."""
+        """Wait for the thread to catch up, so that steps it has yet to drop don't fill memory."""
         dumps = self._dumps
         self._threads.wait(
             lambda: self._arrived_count - dumps.examined_count < _STEPS_AHEAD or dumps.is_under_way
@@ -91,7 +91,7 @@ class FlightRecorder:
         call: int,
         repeat: int,
     ) -> None:
-        """Copy a record, which `stream` is given if it is dumped."""
+        """Copy a record into the step's buffer. It goes to `stream` if the step is dumped."""
         step, window = self._current(), stream.spec.window
         assert window
         if not (held := step.buffers.get(window)):
@@ -143,11 +143,11 @@ class FlightRecorder:
         self._arrived_count = step.count
 
     def dump_now(self, reason: str) -> None:
-        """Dump the steps that have reached the host, and wait for no more. Any thread may."""
+        """Dump the steps that have reached the host, without waiting. This is thread-safe."""
         self._submit(partial(self._dumps.dump_now, reason))
 
     def settled(self, last: bool = False) -> Condition:
-        """Return a test for whether all that has arrived is examined."""
+        """Return a condition that holds once all steps that have arrived are examined."""
         if last:
             self._submit(self._dumps.finish)
         return self._threads.fence(self._submit)
@@ -157,9 +157,9 @@ class FlightRecorder:
         if self._count == 1:  # early, rather than when it has filled up
             least = sum((w.before + 1) * min(sizes) for w, sizes in self._first_sizes.items())
             self._is_too_small |= least > self._pool.limit
-        if self._has_told_size or not (self._is_too_small and (last or self._count > 0)):
+        if self._has_reported_size or not (self._is_too_small and (last or self._count > 0)):
             return None
-        self._has_told_size = True
+        self._has_reported_size = True
         return (
             f"The flight recorder's window doesn't fit host_memory={self._host_memory}: a step "
             f"takes up to {sum(self._largest.values())} bytes. Write "
@@ -185,7 +185,7 @@ class FlightRecorder:
             self._is_too_small = True
             if self._recent[0].count == self._count:
                 break
-            up_to = self._recent[0].count  # the oldest step gives way
+            up_to = self._recent[0].count  # drop the oldest step
             self._recent = [held for held in self._recent if held.count > up_to]
         release = partial(self._dumps.release_before, self._count, up_to)
         self._staging.after_arrival(partial(self._submit, release))
