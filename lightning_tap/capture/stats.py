@@ -50,7 +50,7 @@ def stats_on_host(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Tens
     for values in host_pieces(tensor, scale):
         low, high = float(values.min()), float(values.max())
         if not (math.isfinite(low) and math.isfinite(high)):
-            neginf += np.count_nonzero(values == -_INF)
+            neginf += int(np.count_nonzero(values == -_INF))
             if not len(values := values[np.isfinite(values)]):
                 continue
             low, high = float(values.min()), float(values.max())
@@ -58,7 +58,7 @@ def stats_on_host(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Tens
         counts = _count_bins_on_host(values)
         bins += counts
         if counts[0]:
-            zeros += np.count_nonzero(values == 0)
+            zeros += int(np.count_nonzero(values == 0))
     if more_zeros:
         running.merge(more_zeros, 0.0, 0.0, 0.0, 0.0)
         bins[0] += more_zeros
