@@ -45,7 +45,7 @@ from torch import Tensor
 from lightning_tap._compat import torch_api
 from lightning_tap.errors import ConfigError
 
-Forms = Mapping[Any, tuple[torch.dtype, tuple[int, ...]]]
+RowSpecs = Mapping[Any, tuple[torch.dtype, tuple[int, ...]]]
 """For each key of a batch, its dtype and the shape of one row."""
 
 _RELAXED_CAPTURE = 2
@@ -241,12 +241,12 @@ class Uploader:
     At most `buffers` threads may be in `upload` at once. A batch has at most `rows` rows.
     """
 
-    def __init__(self, cuda: Cuda, forms: Forms, rows: int, buffers: int) -> None:
+    def __init__(self, cuda: Cuda, row_specs: RowSpecs, rows: int, buffers: int) -> None:
         self.cuda = cuda.settled()
         self._side = self.cuda.side_stream("upload")
-        self._forms = forms
+        self._row_specs = row_specs
         self._rows = rows
-        self._widths = {key: d.itemsize * math.prod(shape) for key, (d, shape) in forms.items()}
+        self._widths = {key: d.itemsize * math.prod(shape) for key, (d, shape) in row_specs.items()}
         self._free: deque[tuple[dict[Any, Tensor], Any]] = deque([({}, None)] * buffers)
 
     def upload(self, rows: int, fill: Callable[[dict[Any, Tensor]], None]) -> Upload:
@@ -278,7 +278,9 @@ class Uploader:
         return upload.tensors
 
     def _typed(self, memory: dict[Any, Tensor], rows: int) -> dict[Any, Tensor]:
-        return {k: memory[k].view(d).view(rows, *shape) for k, (d, shape) in self._forms.items()}
+        return {
+            k: memory[k].view(d).view(rows, *shape) for k, (d, shape) in self._row_specs.items()
+        }
 
 
 def _event_on(cuda: Cuda, stream: Any) -> Any:

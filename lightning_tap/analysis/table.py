@@ -7,7 +7,7 @@ import pandas as pd
 
 from lightning_tap.analysis.measures import Source, moments_of
 from lightning_tap.bars import progress_bar
-from lightning_tap.format.stats import MOMENTS_FIELDS
+from lightning_tap.format.summary_fields import MOMENTS_FIELDS
 from lightning_tap.read.reader import RunReader
 
 _NAMES = ("stream", "stage", "kind", "name")

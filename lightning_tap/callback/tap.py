@@ -36,6 +36,7 @@ else:
 
 
 Names = str | int | list[str | int] | None
+_Reduction = str | Callable[[torch.Tensor], Any]
 
 
 class ActivationTap(BaseTap, _Callback):
@@ -73,7 +74,7 @@ class ActivationTap(BaseTap, _Callback):
         dtype: Store floating-point tensors as `bfloat16` or `float16`. By default they keep their
             dtype.
         reduce: Store a reduction in place of each tensor, such as `moments`, `stats`,
-            `fingerprint`, `mean:2,3`, `index:1=0`, or a function.
+            `fingerprint`, `mean:2,3`, `index:1=0`, or a function. A list gives a stream for each.
         log: Also send the reduced numbers to the trainer's loggers. It needs `reduce`.
         window: Make the rule a flight recorder, as in `{"before": 8, "after": 2}`. Its steps stay
             in memory, and are written only around a trigger, such as a NaN or a loss spike.
@@ -128,7 +129,7 @@ class ActivationTap(BaseTap, _Callback):
         row_axes: int | None = None,
         batch_axis: int | None = None,
         dtype: CastName | str | None = None,
-        reduce: str | Callable[[torch.Tensor], Any] | None = None,
+        reduce: _Reduction | list[_Reduction] | None = None,
         log: bool | None = None,
         window: dict[str, Any] | None = None,
         sample_id: str | int | None = None,

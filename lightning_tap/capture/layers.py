@@ -104,7 +104,7 @@ class Layers:
 
 
 @dataclass(frozen=True)
-class Selection:
+class LayerSelection:
     """The layers that one rule selects."""
 
     names: tuple[str, ...]
@@ -113,7 +113,9 @@ class Selection:
     patterns: tuple[str, ...]
 
     @classmethod
-    def of(cls, layers: Layers, patterns: Sequence[str], exclude: Sequence[str]) -> "Selection":
+    def of(
+        cls, layers: Layers, patterns: Sequence[str], exclude: Sequence[str]
+    ) -> "LayerSelection":
         """Select layers, in the model's order."""
         matched = {name for pattern in patterns for name in layers.match(pattern, "layers")}
         excluded = {name for pattern in exclude for name in layers.match(pattern, "exclude")}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_tap.capture.pieces import (
     SMALL,
-    Partial,
+    PartialSummary,
     RunningMoments,
     finished,
     host_pieces,
@@ -22,17 +22,19 @@ from lightning_tap.capture.pieces import (
     unit_of,
     working_dtype,
 )
-from lightning_tap.capture.stats import stats_on_device
-from lightning_tap.format.stats import STATS_FIELDS
+from lightning_tap.capture.tensor_stats import stats_on_device
+from lightning_tap.format.summary_fields import STATS_FIELDS
 
 _FULL_PRECISION = (torch.float32, torch.float64)
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
-def start_moments(tensor: Tensor, scale: Tensor | None = None, more_zeros: int = 0) -> Partial:
+def start_moments(
+    tensor: Tensor, scale: Tensor | None = None, more_zeros: int = 0
+) -> PartialSummary:
     """Begin the vector that `MOMENTS_FIELDS` names, for `tensor / scale` and some further zeros."""
     if 0 < tensor.numel() <= SMALL and not more_zeros:
-        return Partial(snapshot(tensor, scale), moments_of_copies, tensor.numel())
+        return PartialSummary(snapshot(tensor, scale), moments_of_copies, tensor.numel())
     if is_on_host(tensor):
         return finished(moments_on_host(tensor, scale, more_zeros))
     return moments_on_device(tensor, scale, more_zeros)
@@ -56,7 +58,7 @@ def moments_on_host(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Te
     return host_row([tensor.numel() + more_zeros, *fields])
 
 
-def moments_on_device(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> Partial:
+def moments_on_device(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> PartialSummary:
     """Begin the moments with reductions that read the tensor where it lies, and copy nothing."""
     is_plain = tensor.numel() and not more_zeros
     if is_plain and tensor.dtype in _FULL_PRECISION:
@@ -68,11 +70,11 @@ def moments_on_device(tensor: Tensor, scale: Tensor | None, more_zeros: int) -> 
     else:
         row = stats_on_device(tensor, scale, more_zeros)
         values = torch.where(row[STATS_FIELDS.index("nonfinite")] > 0, math.nan, row[1:5])
-        return Partial(values, _complete, tensor.numel() + more_zeros)
+        return PartialSummary(values, _complete, tensor.numel() + more_zeros)
     # aminmax copies a tensor that is not contiguous.
     extremes = tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
     values = torch.stack([mean, std, *extremes])
-    return Partial(values if scale is None else values / scale, _complete, tensor.numel())
+    return PartialSummary(values if scale is None else values / scale, _complete, tensor.numel())
 
 
 def moments_of_copies(stack: Tensor, numel: int) -> Tensor:

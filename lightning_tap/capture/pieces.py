@@ -21,7 +21,7 @@ _SAFE_PEAKS = (2.0**-36, 2.0**48)  # Outside this range, squares underflow or ov
 _EXPONENT_BITS = 255 << 23
 
 
-class Partial(NamedTuple):
+class PartialSummary(NamedTuple):
     """The part of a summary that must be computed before the tensor can change.
 
     `finish` takes a stack of any number of such `values`, which it may overwrite, and the number of
@@ -37,9 +37,9 @@ class Partial(NamedTuple):
         return self.finish(self.values[None], self.numel)[0]
 
 
-def finished(row: Tensor) -> Partial:
+def finished(row: Tensor) -> PartialSummary:
     """Wrap a row of statistics that needs no more work."""
-    return Partial(row, _unchanged, 0)
+    return PartialSummary(row, _unchanged, 0)
 
 
 def _unchanged(rows: Tensor, numel: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_tap._compat.modules import DEEPSPEED_MARKS, FSDP1_MARKS, ZERO3_MARK
 from lightning_tap.capture import schedule
-from lightning_tap.capture.layers import ROOT, Layers, Selection
+from lightning_tap.capture.layers import ROOT, Layers, LayerSelection
 from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, Rule, Window
 from lightning_tap.errors import ConfigError
 
@@ -25,7 +25,7 @@ class ResolvedRule:
 
     number: int
     settings: Rule
-    selection: Selection
+    selection: LayerSelection
     hooked: tuple[str, ...]
     """The layers whose activations it records, by the name that their streams have."""
     stages: tuple[str, ...]
@@ -231,7 +231,7 @@ class Plan:
         rank: int,
         world_size: int,
     ) -> ResolvedRule:
-        selection = Selection.of(self.layers, settings.layers, settings.exclude)
+        selection = LayerSelection.of(self.layers, settings.layers, settings.exclude)
         hooked: list[str] = []
         if set(settings.record) & set(ACTIVATION_KINDS):
             hooked = selection.callable_layers(self.layers)

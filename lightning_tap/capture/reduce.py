@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_tap.capture.fingerprint import fingerprint
 from lightning_tap.capture.moments import start_moments
-from lightning_tap.capture.pieces import Partial
-from lightning_tap.capture.stats import start_stats
+from lightning_tap.capture.pieces import PartialSummary
+from lightning_tap.capture.tensor_stats import start_stats
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.tensors.shards import is_sharded
 from lightning_tap.tensors.values import UnstorableError
@@ -46,7 +46,7 @@ def reduce(
         return _along_axes(how, tensor, scale)
 
 
-def start_summary(how: Reduction, value: Any, scale: Tensor | None) -> Partial:
+def start_summary(how: Reduction, value: Any, scale: Tensor | None) -> PartialSummary:
     """Do the part of `stats` or `moments` that needs the value. The rest can be batched."""
     start, tensor = _SUMMARIES[how.text], _local_tensor(value, how)
     if tensor.is_nested:

@@ -18,7 +18,7 @@ from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning
 from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName
-from lightning_tap.format.stats import SUMMARY_FIELDS
+from lightning_tap.format.summary_fields import SUMMARY_FIELDS
 from lightning_tap.format.tagged import Reference
 from lightning_tap.sink import RecordSink, StreamSink, StreamSpec
 from lightning_tap.tensors import values, wrappers

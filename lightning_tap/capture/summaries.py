@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_tap._compat import torch_api
 from lightning_tap.capture.logs import LogQueue
 from lightning_tap.capture.moments import moments_of_copies
-from lightning_tap.capture.pieces import Partial
-from lightning_tap.capture.stats import stats_of_copies
+from lightning_tap.capture.pieces import PartialSummary
+from lightning_tap.capture.tensor_stats import stats_of_copies
 from lightning_tap.sink import RecordSink, StreamSink
 from lightning_tap.tensors.values import is_dense
 
@@ -49,7 +49,7 @@ class SummaryStream:
         self._queue.add(key, value.detach().clone(), self, call, repeat)
         return True
 
-    def append_partial(self, partial: Partial, call: int, repeat: int) -> None:
+    def append_partial(self, partial: PartialSummary, call: int, repeat: int) -> None:
         """Take a summary that has been started."""
         values = partial.values
         key = (partial.finish, partial.numel, values.shape, values.dtype, values.device)

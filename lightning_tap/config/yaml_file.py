@@ -134,7 +134,8 @@ class _Reader:
             line = name_node.start_mark.line
             self._count(name_node, len(key) + depth)
             if name_node.tag == _TAG + "merge":
-                for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                others = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for other in others:
                     if not isinstance(other, yaml.MappingNode):
                         raise self._error(line, "<< merges keys: point it at a mapping")
                     self._count(other, len(key) + depth)

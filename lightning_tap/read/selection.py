@@ -124,7 +124,9 @@ def _without_ellipsis(items: list[Any], axes: int) -> list[tuple[int, Any]]:
     if given > axes:
         raise IndexError(f"too many indices: the stream has {axes} axes, but {given} were indexed")
     expanded = []
-    for position, item in enumerate(items if ellipses else [*items, Ellipsis]):
+    if not ellipses:
+        items = [*items, Ellipsis]
+    for position, item in enumerate(items):
         if item is Ellipsis:
             expanded += [(position, slice(None))] * (axes - given)
         else:

@@ -57,7 +57,10 @@ def _check_metadata(part: StoredPart) -> None:
     if data.shape[0] < part.committed[-1, index.COLUMNS.index("stop")]:
         raise BadFileError(f"{data.path}/{nodes.METADATA}", "gives too few rows")
     data.check_metadata("data")
-    for name in ["index", data.table_name] if part.entry.final_chunks else ["index"]:
+    tables = ["index"]
+    if part.entry.final_chunks:
+        tables.append(data.table_name)
+    for name in tables:
         ArrayFiles(part.store, f"{part.path}/{name}").check_metadata(name)
 
 

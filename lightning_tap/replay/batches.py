@@ -11,11 +11,11 @@ from tensordict import TensorDict
 from lightning_tap import transfer
 from lightning_tap.read.threads import prefetch_map
 from lightning_tap.replay.buffers import BatchBuffers
-from lightning_tap.replay.sources import Epoch, Source
+from lightning_tap.replay.sources import Epoch, RowSource
 
 
 def batches_of(
-    source: Source,
+    source: RowSource,
     epoch: Epoch,
     first: int,
     prefetch: int,
@@ -29,7 +29,7 @@ def batches_of(
     cuda, uploader = transfer.runtime_for(target), None
     if cuda:  # one buffer more than readers, so that they fill one while another is copied
         most = min(share.batch_size, share.rows)
-        uploader = transfer.Uploader(cuda, source.forms, most, threads + 1)
+        uploader = transfer.Uploader(cuda, source.row_specs, most, threads + 1)
 
     def read(batch: int) -> Any:
         start, stop = share.span(batch)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tap.transfer import Forms
+from lightning_tap.transfer import RowSpecs
 
 _LEAST_BYTES = 1 << 20  # below this, the heap does well
 
@@ -23,20 +23,20 @@ _LEAST_BYTES = 1 << 20  # below this, the heap does well
 class BatchBuffers:
     """Allocates batches of up to `rows` rows, and reuses the memory of up to `max_free`."""
 
-    def __init__(self, forms: Forms, rows: int, max_free: int) -> None:
-        self._forms, self._rows, self._max_free = forms, rows, max_free
+    def __init__(self, row_specs: RowSpecs, rows: int, max_free: int) -> None:
+        self._row_specs, self._rows, self._max_free = row_specs, rows, max_free
         # Finalizers append from any thread and at any moment, which a lock wouldn't survive.
-        self._free: dict[Any, deque[mmap.mmap]] = {key: deque(maxlen=max_free) for key in forms}
+        self._free: dict[Any, deque[mmap.mmap]] = {key: deque(maxlen=max_free) for key in row_specs}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BatchBuffers, (self._forms, self._rows, self._max_free)
+        return BatchBuffers, (self._row_specs, self._rows, self._max_free)
 
     def empty(self, rows: int) -> dict[Any, Tensor]:
         """Return an uninitialized tensor for each key. No other tensor shares its memory."""
-        return {key: self._tensor(key, rows) for key in self._forms}
+        return {key: self._tensor(key, rows) for key in self._row_specs}
 
     def _tensor(self, key: Any, rows: int) -> Tensor:
-        dtype, shape = self._forms[key]
+        dtype, shape = self._row_specs[key]
         width = dtype.itemsize * math.prod(shape)
         if rows * width < _LEAST_BYTES:
             return torch.empty((rows, *shape), dtype=dtype, device="cpu")

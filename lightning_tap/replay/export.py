@@ -81,17 +81,17 @@ def _work_folder(folder: Path) -> Iterator[Path]:
 
 def _lay_out(table: Table, folder: Path) -> dict[str, Path]:
     """Have tensordict write its metadata and make the files, and return those that take bytes."""
-    forms = {
+    templates = {
         name: torch.empty((), dtype=getattr(torch, dtype.name)).expand(len(table), *shape)
         for name, (dtype, shape) in table.row_specs.items()
     }
-    for name in forms:
+    for name in templates:
         if name in ("shape", "device") or name.startswith("_"):
             raise ConfigError(f"tensordict keeps the name {name!r} for itself: rename the column")
-    if len({name.lower() for name in forms}) < len(forms):
+    if len({name.lower() for name in templates}) < len(templates):
         raise ConfigError("file systems may ignore letter case, so give the columns other names")
-    made = TensorDict(forms, [len(table)]).memmap_like(str(folder))
-    return {name: Path(made[name].filename) for name in forms if forms[name].numel()}
+    made = TensorDict(templates, [len(table)]).memmap_like(str(folder))
+    return {name: Path(made[name].filename) for name in templates if templates[name].numel()}
 
 
 def _fill(table: Table, paths: dict[str, Path], size: int, progress: bool) -> None:

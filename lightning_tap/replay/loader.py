@@ -20,7 +20,7 @@ from lightning_tap.replay.order import RankSlice
 from lightning_tap.replay.recorded import StreamSource
 from lightning_tap.replay.resident import TensorSource
 from lightning_tap.replay.sampler import EpochSampler
-from lightning_tap.replay.sources import Epoch, Source
+from lightning_tap.replay.sources import Epoch, RowSource
 from lightning_tap.replay.table import Table
 
 
@@ -99,7 +99,7 @@ class ReplayLoader:
                 f"data is a {type(data).__name__}: give a TensorDict, such as "
                 "TensorDict.load_memmap(path), or streams by key, as in {'x': run[name]}"
             )
-        self._source: Source
+        self._source: RowSource
         if not isinstance(data, TensorDictBase) and set(map(type, data.values())) == {Stream}:
             table = Table(
                 data, _mask(data, where), row_axes, per_sample, coordinates, self._shuffle, cap // 8
@@ -113,7 +113,7 @@ class ReplayLoader:
         else:
             self._source = TensorSource(data, row_axes, where)
         most = min(self.batch_size, self._source.rows)
-        self._buffers = BatchBuffers(self._source.forms, most, self._prefetch + 2)
+        self._buffers = BatchBuffers(self._source.row_specs, most, self._prefetch + 2)
         self.sampler = EpochSampler()
 
     def __len__(self) -> int:

@@ -20,7 +20,7 @@ from lightning_tap.read.selection import Ints
 from lightning_tap.read.threads import prefetch_map
 from lightning_tap.replay.order import Permutation
 from lightning_tap.replay.shuffle import RowQueue, ShuffleBuffer, SlotSchedule
-from lightning_tap.replay.sources import Epoch, Fill, Source
+from lightning_tap.replay.sources import Epoch, Fill, RowSource
 from lightning_tap.replay.table import RowBlock, Table
 
 _COPIES = 3  # of a block being decoded: the file, its content, and the rows that are kept
@@ -29,7 +29,7 @@ _BATCHES = 4  # two ahead, one in use, and the one before, which the loop drops 
 _MAX_OVERHEAD = 1 << 20  # a quarter for slot numbers, the rest for tables, threads and futures
 
 
-class StreamSource(Source):
+class StreamSource(RowSource):
     """Reads rows from streams, and divides `memory` between decoding, the cache and the pool.
 
     The order depends on the pool's size, so that size must not depend on the number of threads.
@@ -40,7 +40,7 @@ class StreamSource(Source):
     def __init__(self, table: Table, memory: int, batch_size: int, shuffle: bool) -> None:
         self._table = table
         self.rows = len(table)
-        self.forms = {
+        self.row_specs = {
             k: (getattr(torch, d.name), shape) for k, (d, shape) in table.row_specs.items()
         }
         self._widths = {

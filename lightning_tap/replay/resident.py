@@ -14,14 +14,14 @@ from lightning_tap import transfer
 from lightning_tap.errors import ConfigError
 from lightning_tap.replay.gather import bits_of, gather
 from lightning_tap.replay.order import Permutation
-from lightning_tap.replay.sources import Epoch, Fill, Source
+from lightning_tap.replay.sources import Epoch, Fill, RowSource
 
 Key = tuple[str, ...]
 
 _ROWS = ("",)  # the key for the row numbers, if `finish` needs them
 
 
-class TensorSource(Source):
+class TensorSource(RowSource):
     """Gathers each entry of a batch in bulk, and never copies the whole.
 
     For data on a GPU the readers work out only the row numbers, and the gather runs there.
@@ -55,14 +55,16 @@ class TensorSource(Source):
         self._kept = None if where is None else self._rows_where(where)
         self.rows = math.prod(self._leading) if self._kept is None else len(self._kept)
 
-        forms = {key: (rows.dtype, tuple(rows.shape[1:])) for key, (rows, _) in self._flat.items()}
+        row_specs = {
+            key: (rows.dtype, tuple(rows.shape[1:])) for key, (rows, _) in self._flat.items()
+        }
         numbers = {_ROWS: (torch.int64, ())}
         if not self._on_host:
-            self.forms = numbers
+            self.row_specs = numbers
         elif self._others:
-            self.forms = forms | numbers
+            self.row_specs = row_specs | numbers
         else:
-            self.forms = forms
+            self.row_specs = row_specs
 
     def __getstate__(self) -> dict[str, Any]:
         # A memory-mapped tensor goes to another process by its name, but a view of it by value.

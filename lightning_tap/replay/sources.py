@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_tap.replay.order import RankSlice
-from lightning_tap.transfer import Cuda, Forms
+from lightning_tap.transfer import Cuda, RowSpecs
 
 Fill = Callable[[int, int, dict[Any, Tensor]], None]
 """Writes the rows from a start to a stop of a rank's share into contiguous host tensors."""
@@ -30,11 +30,11 @@ class Epoch:
     """Set when the loop is left, so that a `Fill` with much to do gives up."""
 
 
-class Source(ABC):
+class RowSource(ABC):
     """Rows that reader threads put into batches."""
 
     rows: int
-    forms: Forms
+    row_specs: RowSpecs
     """What a `Fill` writes."""
     device = torch.device("cpu")
     """The device on which `finish` needs those tensors. The CPU stands for any device."""

@@ -34,11 +34,11 @@ class ChunkEncoder:
         self._lz_wins, self._last_probe, self._until_comparison = False, 0.0, 0
 
     def encode(
-        self, raw: NDArray[np.uint8], buffer: NDArray[np.uint8], is_full: bool, hurry: bool
+        self, raw: NDArray[np.uint8], buffer: NDArray[np.uint8], is_full: bool, save_cpu: bool
     ) -> int:
         """Put a chunk at the start of a buffer of `buffer_bytes`, and return its length.
 
-        With `hurry`, `auto` leaves dense values uncompressed.
+        With `save_cpu`, `auto` leaves dense values uncompressed.
         """
         dtype, compression = self._dtype, self._compression
         # A chunk that is not full is compressed, or a few bytes would take a whole chunk on disk.
@@ -68,7 +68,7 @@ class ChunkEncoder:
         if self._lz_wins:
             return _fill(buffer, self._lz(raw, self._lz_codec))
         is_dense = not constant_planes and ratio > _NOISE
-        if hurry and compression == "auto" and is_dense and dtype.itemsize > 1:
+        if save_cpu and compression == "auto" and is_dense and dtype.itemsize > 1:
             coded = 0
         return split.finish(coded)
 

@@ -22,7 +22,13 @@ from lightning_tap.format.parts import PartInfo
 from lightning_tap.format.shards import ShardGrid
 from lightning_tap.store import LocalStore, aligned_buffer
 from lightning_tap.write.encoder import ChunkEncoder
-from lightning_tap.write.placement import Files, Objects, Placement, Shards, StoredChunk
+from lightning_tap.write.placement import (
+    ChunkFiles,
+    ChunkObjects,
+    Placement,
+    ShardFiles,
+    StoredChunk,
+)
 from lightning_tap.write.storage import RunStorage
 
 _STATE_KINDS = ("state_dict", "optimizer", "")  # a DataSaver's streams have no kind
@@ -60,7 +66,7 @@ class WriteContext:
             buffer = self.per_thread.buffer = np.frombuffer(aligned_buffer(size), np.uint8)
         return buffer
 
-    def should_hurry(self) -> bool:
+    def should_save_cpu(self) -> bool:
         """Say whether compressing less would help. It would not, if storage is the limit."""
         return self.cpu_excess_seconds > 0 and self.is_behind()
 
@@ -96,11 +102,11 @@ class PartFiles:
         self._data_path = data = f"{self.path}/data"
         self._placement: Placement
         if not isinstance(store, LocalStore):
-            self._placement = Objects(storage, data, self.grid)
+            self._placement = ChunkObjects(storage, data, self.grid)
         elif self._shards:
-            self._placement = Shards(storage, store, data, self._shards, dtype.itemsize)
+            self._placement = ShardFiles(storage, store, data, self._shards, dtype.itemsize)
         else:
-            self._placement = Files(storage, store, data, self.grid)
+            self._placement = ChunkFiles(storage, store, data, self.grid)
         may_repeat = self._is_state and self.grid.chunk_shape[0] > 1
         self._encoder = ChunkEncoder(dtype, self.grid.chunk_size, context.compression, may_repeat)
 
@@ -135,7 +141,7 @@ class PartFiles:
                 return
         is_full = len(raw) == self.grid.span(number)[1] * self.dtype.itemsize
         chunk = StoredChunk(number, len(raw), final or is_full)
-        if self._is_state and is_full and isinstance(self._placement, Shards):
+        if self._is_state and is_full and isinstance(self._placement, ShardFiles):
             growth = self._share_or_store(self._placement, chunk, raw)
         else:
             growth = self._store(chunk, raw, is_full, older)
@@ -211,7 +217,9 @@ class PartFiles:
             self._final_chunks += len(final)
         return final, tail
 
-    def _share_or_store(self, shards: Shards, chunk: StoredChunk, raw: NDArray[np.uint8]) -> int:
+    def _share_or_store(
+        self, shards: ShardFiles, chunk: StoredChunk, raw: NDArray[np.uint8]
+    ) -> int:
         """Point at the bytes of the same slab's last chunk, if its content was the same."""
         with self._context.encoding():
             content_hash = xxhash.xxh3_128_intdigest(raw.data)
@@ -240,7 +248,7 @@ class PartFiles:
                 )
             if not chunk.is_final:  # a marker vouches for it by its content, since it will grow
                 chunk.content_digest = crc32c(dtype.widen(raw).data)
-            chunk.length = self._encoder.encode(raw, buffer, is_full, context.should_hurry())
+            chunk.length = self._encoder.encode(raw, buffer, is_full, context.should_save_cpu())
         chunk.checksum = frames.checksum_of(buffer.data[: chunk.length])
         encoded = time.perf_counter()
         context.storage.make_folders(self._data_path)

@@ -52,7 +52,7 @@ class Placement(Protocol):
         """Free the room of a version that a newer one has replaced and that no marker shows."""
 
 
-class Objects:
+class ChunkObjects:
     """An object for each chunk. An upload is atomic, and durable when it returns."""
 
     def __init__(self, storage: RunStorage, path: str, grid: Grid) -> None:
@@ -73,7 +73,7 @@ class Objects:
         pass
 
 
-class Files:
+class ChunkFiles:
     """A file for each chunk. A later version waits in a temporary file until it is synced."""
 
     def __init__(self, storage: RunStorage, store: LocalStore, path: str, grid: Grid) -> None:
@@ -113,7 +113,7 @@ class Files:
 
 
 @dataclass(slots=True, eq=False)
-class Shard:
+class OpenShard:
     """A shard that can still get chunks."""
 
     key: str
@@ -129,7 +129,7 @@ class Shard:
     latest: tuple[int, StoredChunk] | None = None
 
 
-class Shards:
+class ShardFiles:
     """Many chunks in each file, in the order of their arrival, behind an index."""
 
     def __init__(
@@ -138,16 +138,16 @@ class Shards:
         self._calling, self._store, self._path, self._grid = storage.calling, store, path, grid
         self._largest_chunk_bytes = grid.grid.chunk_size * itemsize + PAGE_BYTES
         self._lock = threading.Lock()
-        self._open: dict[str, Shard] = {}
+        self._open: dict[str, OpenShard] = {}
 
-    def shard_of(self, number: int) -> tuple[Shard, int]:
+    def shard_of(self, number: int) -> tuple[OpenShard, int]:
         """Return the shard that a chunk belongs in, and the chunk's slot there."""
         name, slot = self._grid.locate(number)
         if name not in self._open:
             rows, row = self._grid.counts[0], self._grid.grid.coordinates(number)[0]
             last_row = row - row % rows + rows - 1
             with self._lock:
-                shard = Shard(f"{self._path}/{name}", self._grid.empty_index(), last_row)
+                shard = OpenShard(f"{self._path}/{name}", self._grid.empty_index(), last_row)
                 self._open.setdefault(name, shard)
         return self._open[name], slot
 
@@ -176,7 +176,7 @@ class Shards:
         return growth
 
     def publish(self, chunks: list[StoredChunk]) -> None:
-        changed: dict[Shard, None] = {}
+        changed: dict[OpenShard, None] = {}
         for chunk in chunks:
             shard, slot = self.shard_of(chunk.number)
             shard.index[slot] = chunk.offset, chunk.length
@@ -202,7 +202,7 @@ class Shards:
             if shard := self._open.get(self._grid.locate(chunk.number)[0]):
                 shard.free.append(Extent(chunk.offset, chunk.reserved_bytes))
 
-    def _reserve(self, shard: Shard, size: int) -> Extent:
+    def _reserve(self, shard: OpenShard, size: int) -> Extent:
         """Find room for an unfinished chunk. Each commit writes it again, so room is reused."""
         for extent in shard.free:
             if extent.length >= size:

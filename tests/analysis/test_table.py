@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_tap import ActivationTap, DataSaver, NotRecordedError, Recorder, open_run
 from lightning_tap.analysis import measures
-from lightning_tap.format.stats import MOMENTS_FIELDS
+from lightning_tap.format.summary_fields import MOMENTS_FIELDS
 from tests.analysis.test_report import Page, cells, record
 from tests.support import models
 from tests.support.stats import assert_moments

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from lightning_tap import ActivationTap, ConfigError, Recorder, TapWarning, open_run
-from lightning_tap.format.stats import MOMENTS_FIELDS
+from lightning_tap.format.summary_fields import MOMENTS_FIELDS
 from tests.support import models
 from tests.support.gpu import World
 from tests.support.stats import assert_moments

@@ -11,11 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_tap import Recorder, open_run
-from lightning_tap.capture import moments, pieces, stats, summaries
-from lightning_tap.format.stats import SUMMARY_FIELDS
+from lightning_tap.capture import moments, pieces, summaries, tensor_stats
+from lightning_tap.format.summary_fields import SUMMARY_FIELDS
 from tests.support.stats import assert_moments, assert_stats
 
-START = {"stats": stats.start_stats, "moments": moments.start_moments}
+START = {"stats": tensor_stats.start_stats, "moments": moments.start_moments}
 CHECK = {"stats": assert_stats, "moments": assert_moments}
 FLOATS = st.floats(width=32).map(lambda x: x / 8)
 
@@ -25,10 +25,10 @@ FLOATS = st.floats(width=32).map(lambda x: x / 8)
 def test_any_values_in_pieces(values, piece):
     x = torch.tensor(values, dtype=torch.float32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stats, "_DEVICE_PIECE", piece)
+        patch.setattr(tensor_stats, "_DEVICE_PIECE", piece)
         patch.setattr(pieces, "HOST_PIECE", piece)
-        assert_stats(stats.stats_on_host(x, None, 0).numpy(), x.numpy())
-        assert_stats(stats.stats_on_device(x, None, 0).numpy(), x.numpy())
+        assert_stats(tensor_stats.stats_on_host(x, None, 0).numpy(), x.numpy())
+        assert_stats(tensor_stats.stats_on_device(x, None, 0).numpy(), x.numpy())
         assert_moments(moments.moments_on_host(x, None, 0).numpy(), x.numpy())
 
 

@@ -83,7 +83,7 @@ def test_rename_maps_a_layer_and_its_parameters_but_no_longer_name():
     assert (
         compare(a, c, rename={"": "net"}).records == compare(c, a, rename={"net": ""}).records == 6
     )
-    with pytest.raises(ConfigError, match="'fx', which is no layer.*'fc'"):
+    with pytest.raises(ConfigError, match="'fx', which is not a layer.*'fc'"):
         compare(a, b, rename={"fx": "in"})
     with pytest.raises(ConfigError, match="the same name"):
         compare(a, b, rename={"fc": "fc2"})

@@ -39,10 +39,10 @@ def raw_of(tensor, name):
     return tensor.to(getattr(torch, name)).view(torch.uint8).numpy()
 
 
-def encode(encoder, raw, name, elements, hurry=False):
+def encode(encoder, raw, name, elements, save_cpu=False):
     """Return a chunk's length, after checking that it decodes to the widened and padded values."""
     buffer = np.full(encoder.buffer_bytes, 0xAA, np.uint8)
-    length = encoder.encode(raw, buffer, len(raw) == elements * DTYPES[name].itemsize, hurry)
+    length = encoder.encode(raw, buffer, len(raw) == elements * DTYPES[name].itemsize, save_cpu)
     expected = (
         DTYPES[name].widen(raw).tobytes().ljust(elements * DTYPES[name].stored.itemsize, b"\0")
     )
@@ -103,7 +103,7 @@ def test_only_auto_hurries_and_only_with_dense_values(name):
         for kind, raw in (("dense", dense), ("half zeros", sparse)):
             encoder = ChunkEncoder(DTYPES[name], COUNT, compression, may_repeat=False)
             encode(encoder, raw, name, COUNT)
-            ratios[compression, kind] = encode(encoder, raw, name, COUNT, hurry=True) / len(raw)
+            ratios[compression, kind] = encode(encoder, raw, name, COUNT, save_cpu=True) / len(raw)
     uncompressed = {key for key, ratio in ratios.items() if ratio > 0.9}
     assert uncompressed == {("auto", "dense"), ("none", "dense"), ("none", "half zeros")}
     assert max(ratios.values()) < 1.001  # bfloat16 is not widened on disk

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lightning_tap.format.stats import STATS_FIELDS
+from lightning_tap.format.summary_fields import STATS_FIELDS
 
 
 def expected_stats(values):

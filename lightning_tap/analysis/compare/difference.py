@@ -142,7 +142,8 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(value, dict | list | tuple):
         yield path, value
         return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
         yield from _leaves(item, f"{path}[{key!r}]")
 
 
@@ -155,6 +156,8 @@ def _unit(a: NDArray[Any], b: NDArray[Any]) -> float:
 
 
 def _blocks(a: NDArray[Any], b: NDArray[Any], unit: float) -> Iterator[list[NDArray[np.float64]]]:
-    width = max(1, _BLOCK_ELEMENTS // max(1, len(a)))
-    for start in range(0, a.shape[1] if len(a) else 0, width):
+    if not len(a):
+        return
+    width = max(1, _BLOCK_ELEMENTS // len(a))
+    for start in range(0, a.shape[1], width):
         yield [np.divide(v[:, start : start + width], unit, dtype=np.float64) for v in (a, b)]

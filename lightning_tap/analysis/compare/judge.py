@@ -42,8 +42,8 @@ class Judge:
         reruns = {each.key: each for each in noise if each.difference.error < math.inf}
         self._history.begin_step(step, list(reruns.values()) if self._noise_sets_floor else [])
         judgements = []
-        for place, each in enumerate(measurements):
-            judgement = self._judge(each, step, place)
+        for index, each in enumerate(measurements):
+            judgement = self._judge(each, step, index)
             if rerun := reruns.get(each.key):
                 expected = max(judgement.expected, _noise_level(each, rerun))
                 judgement = judgement._replace(expected=expected)
@@ -52,14 +52,14 @@ class Judge:
         self.is_past_horizon = self._is_past_horizon(step)
         return judgements
 
-    def _judge(self, each: Measurement, step: StepErrors, place: int) -> Judgement:
+    def _judge(self, each: Measurement, step: StepErrors, index: int) -> Judgement:
         history = self._history
         if each.role in ("data", "rng") or each.difference.error == math.inf:
             expected = each.rounding
         elif not each.rounding:
             expected = passes.of_integers(each, step, history)
         elif each.role == "forward":
-            expected = passes.of_activation(each, step, history, place)
+            expected = passes.of_activation(each, step, history, index)
         elif each.role in ("backward", "param_grad"):
             return passes.of_gradient(each, step, history)
         elif each.role == "optimizer":

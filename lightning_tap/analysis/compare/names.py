@@ -31,7 +31,7 @@ def match_streams(a: RunReader, b: RunReader, rename: Mapping[str, str] | None) 
         else:
             layers = {name.partition("@")[0] for name in ours}
             raise ConfigError(
-                f"rename names {old!r}, which is no layer of {a.path}: the nearest are "
+                f"rename names {old!r}, which is not a layer of {a.path}: the nearest are "
                 f"{nearest(old, layers)}"
             )
 

@@ -86,7 +86,7 @@ class RunPair:
 
     @property
     def total_bytes(self) -> int:
-        """What `measure` tells its progress bar of, in all."""
+        """The total that `measure` reports to its progress bar."""
         return sum(map(self.a.recorded_bytes, self._common))
 
     @property
@@ -165,7 +165,7 @@ class RunPair:
         elif isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
             raise _MismatchError("a tensor in only one of the runs")
         elif order and isinstance(b, list) and len(b) == len(order):
-            b = [b[place] for place in order]
+            b = [b[index] for index in order]
 
         sources = [
             precision.source(records.name)

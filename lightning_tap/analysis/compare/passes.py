@@ -36,7 +36,7 @@ def of_integers(each: Measurement, step: StepErrors, history: History) -> float:
     return inputs + 1 / max(1, each.sample_size * each.difference.samples)
 
 
-def of_activation(each: Measurement, step: StepErrors, history: History, place: int) -> float:
+def of_activation(each: Measurement, step: StepErrors, history: History, index: int) -> float:
     """Return the error to expect of an activation, a loss or a saved value, and pass its own on."""
     found, past = each.difference, history.past(each)
     inputs = max(history.floor(each), step.forward, _from_weights(each, step, history))
@@ -53,7 +53,7 @@ def of_activation(each: Measurement, step: StepErrors, history: History, place: 
     passed_on = found.worst
     may_shift = step.updates and each.stream.kind in _ACTIVATIONS and not history.is_exact
     if may_shift and not is_number and found.unshifted < found.worst / 3:
-        is_new = history.is_new(past) and _vanishes(step, place, inputs)
+        is_new = history.is_new(past) and _vanishes(step, index, inputs)
         # In evaluation, BatchNorm's running mean lags behind such a bias, so the shift stays.
         if is_new or (not step.is_training and found.samples > 1):
             expected = max(expected, min(found.worst, _BIAS_SHIFT))
@@ -90,11 +90,11 @@ def _from_weights(each: Measurement, step: StepErrors, history: History) -> floa
     return drift
 
 
-def _vanishes(step: StepErrors, place: int, inputs: float) -> bool:
+def _vanishes(step: StepErrors, index: int, inputs: float) -> bool:
     """Say whether the next activation is free of a record's error, or none is recorded."""
-    own = step.measurements[place]
+    own = step.measurements[index]
     word = own.name.rpartition(".")[2]
-    for each in step.measurements[place + 1 :]:
+    for each in step.measurements[index + 1 :]:
         is_same_tensor = each.difference.error == own.difference.error
         # Where only the keys' layers are recorded, the next one has a shift of its own.
         is_twin = not word.isdigit() and each.name.endswith(f".{word}")

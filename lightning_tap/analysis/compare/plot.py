@@ -110,9 +110,9 @@ def draw(grid: ErrorGrid, first: tuple[str, int] | None, horizon: int | None) ->
         keys.append(Line2D([], [], color=_MARK, label="first divergence", **_CIRCLE))
     if horizon is not None:
         keys.append(Line2D([], [], label="no longer comparable", **_DASHED))
-    place = left / width, 1 - 0.42 / height
+    anchor = left / width, 1 - 0.42 / height
     style = {"fontsize": _POINTS, "frameon": False, "ncols": 4, "borderaxespad": 0}
-    picture.legend(handles=keys, loc="center left", bbox_to_anchor=place, **style)
+    picture.legend(handles=keys, loc="center left", bbox_to_anchor=anchor, **style)
     return picture
 
 

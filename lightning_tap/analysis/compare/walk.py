@@ -75,11 +75,13 @@ class _Findings:
 
     @property
     def verdict(self) -> Verdict:
-        return "diverged" if self.first else "rounding" if self._differs else "identical"
+        if self.first:
+            return "diverged"
+        return "rounding" if self._differs else "identical"
 
     def add_step(self, judgements: Sequence[Judgement], is_past_horizon: bool) -> None:
         measurements = [judgement.measurement for judgement in judgements]
-        for place, (each, expected, is_like_a_switch) in enumerate(judgements):
+        for index, (each, expected, is_like_a_switch) in enumerate(judgements):
             error = each.difference.error
             if each.role == "rng":  # it matters only if it changes a value
                 self._rng = self._rng or (each if error else None)
@@ -92,7 +94,7 @@ class _Findings:
             if self.first or (self.horizon and each.role != "data"):
                 continue
             if error > MARGIN * expected:
-                cause, meaning = explain(each, measurements[:place], self._previous_kinds)
+                cause, meaning = explain(each, measurements[:index], self._previous_kinds)
                 where = each.step, str(each.stream), each.call
                 self.first = Divergence(*where, error, expected, cause, meaning)
             elif is_like_a_switch:

@@ -29,9 +29,10 @@ def _meaning(
     name, kind = found.name, found.stream.kind
     kinds = {each.stream.kind for each in before}
     if found.role == "data":
-        hint = " If only the order of the samples differs, record sample_id."
-        is_hinted = kind == "batch" and not found.difference.outliers
-        return "data", "The runs got other data." + hint * is_hinted
+        sentence = "The runs got other data."
+        if kind == "batch" and not found.difference.outliers:
+            sentence += " If only the order of the samples differs, record sample_id."
+        return "data", sentence
     if found.role == "optimizer":
         return "optimizer", "The optimizer's state or settings differ before this step's update."
     if found.role == "update":
@@ -95,9 +96,8 @@ def _of_forward(found: Measurement, before: Sequence[Measurement], kinds: set[st
     elif kind == "loss":
         sentence = f"The loss differs: look at the loss function, and at what runs {since}."
     else:
-        sentence = (
-            f"{'The input of ' * (kind == 'input')}{name} differs: look at what runs {since}."
-        )
+        subject = f"The input of {name}" if kind == "input" else name
+        sentence = f"{subject} differs: look at what runs {since}."
     unchecked = []
     if "state_dict" not in kinds and kind in ("input", "output"):
         unchecked.append("the weights")

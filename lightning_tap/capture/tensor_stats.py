@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_tap.capture.pieces import (
     SMALL,
-    Partial,
+    PartialSummary,
     RunningMoments,
     as_real,
     finished,
@@ -25,7 +25,7 @@ from lightning_tap.capture.pieces import (
     snapshot,
     unit_of,
 )
-from lightning_tap.format.stats import EDGE_STEP, HIGHEST_EDGE, LOWEST_EDGE, STATS_FIELDS
+from lightning_tap.format.summary_fields import EDGE_STEP, HIGHEST_EDGE, LOWEST_EDGE, STATS_FIELDS
 
 _DEVICE_PIECE = 1 << 24  # This bounds the temporaries, and float32 counts exactly up to here.
 _BIAS, _NONFINITE = 127, 255  # These are values of float32's exponent.
@@ -35,10 +35,10 @@ _MOMENTS, _FRACTIONS = slice(1, 6), slice(6, 9)
 _INF, _NAN = math.inf, math.nan
 
 
-def start_stats(tensor: Tensor, scale: Tensor | None = None, more_zeros: int = 0) -> Partial:
+def start_stats(tensor: Tensor, scale: Tensor | None = None, more_zeros: int = 0) -> PartialSummary:
     """Begin the vector that `STATS_FIELDS` names, for `tensor / scale` and some further zeros."""
     if 0 < tensor.numel() <= SMALL and not more_zeros:
-        return Partial(snapshot(tensor, scale), stats_of_copies, tensor.numel())
+        return PartialSummary(snapshot(tensor, scale), stats_of_copies, tensor.numel())
     compute = stats_on_host if is_on_host(tensor) else stats_on_device
     return finished(compute(tensor, scale, more_zeros))
 
