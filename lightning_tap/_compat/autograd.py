@@ -40,7 +40,7 @@ def in_reentrant_checkpoint() -> bool:
     The other kind of checkpoint runs them only to refill the graph that they already have.
     """
     node = torch_api.current_node()
-    if not isinstance(node, BackwardCFunction) or node.name() == COMPILED_GRAPH:
+    if not isinstance(node, BackwardCFunction) or node.name() == COMPILED_GRAPH:  # type: ignore[attr-defined, unused-ignore]
         return False
     hooks = torch_api.saved_tensor_hooks(True)
     return not (hooks and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook"))

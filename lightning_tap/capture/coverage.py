@@ -120,9 +120,9 @@ class Coverage:
                     reason = general or self._likeliest_reason(rule, kind)
                     for name in self._names(rule, kind):
                         yield StreamName(stage, kind, name), reason
-        for name in self._skip_reasons:
-            if name.kind == "custom_grad":
-                yield name, ""
+        for skipped in self._skip_reasons:
+            if skipped.kind == "custom_grad":
+                yield skipped, ""
 
     def _likeliest_reason(self, rule: ResolvedRule, kind: str) -> str:
         if kind in PARAMETER_KINDS and (parameters := self._parameters(rule)):

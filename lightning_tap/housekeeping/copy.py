@@ -79,7 +79,7 @@ def copy_run(
     total = sum(source.bytes for own in sources for source in own)
     with _unfinished(reader, target), progress_bar("Copying", total, progress) as advance:
         for marker, own in zip(markers, sources, strict=True):
-            compression = root.attempts[marker.attempt].settings.get("compression")
+            compression = root.attempts[marker.attempt].settings.get("compression", "auto")
             compression = compression if compression in get_args(CompressionName) else "auto"
             _write_rank(target, replace(marker, run_id=root.run_id), own, compression, advance)
         root.write(target)
@@ -244,8 +244,10 @@ def _markers(reader: RunReader, steps: Steps) -> list[Marker]:
             triggers = [dict(each) for each in marker.triggers if kept([each["step"]])]
             for each in triggers:
                 if each["first_step"] is not None:
-                    dump = kept(range(each["first_step"], each["last_step"] + 1)) or [None]
-                    each["first_step"], each["last_step"] = dump[0], dump[-1]
+                    dump = kept(range(each["first_step"], each["last_step"] + 1))
+                    each["first_step"], each["last_step"] = (
+                        (dump[0], dump[-1]) if dump else (None, None)
+                    )
             markers.append(replace(marker, partial=partial, triggers=triggers))
     return markers
 

@@ -78,7 +78,7 @@ class Companions:
 
 def tied_names(reader: RunReader) -> dict[str, str]:
     """Map each further name of a tied weight to the stream that holds it."""
-    found = {}
+    found: dict[str, str] = {}
     for stage in {reader.stream_name(name).stage for name in reader.streams}:
         try:
             found |= reader.tied_streams(stage)
