@@ -35,6 +35,7 @@ _STATE_KINDS = ("state_dict", "optimizer", "")  # a DataSaver's streams have no 
 _LEAST_SHARDED_BYTES, _LEAST_SHARDED_STATE_BYTES = 64 << 10, 4 << 10
 _USUAL_CHUNK_BYTES = 1 << 20
 _TABLE_ROWS = 2048
+_RECENT_CHUNKS = 4
 _STOP = index.COLUMNS.index("stop")
 _SMOOTHING = 0.1
 _RANGES = {
@@ -220,17 +221,17 @@ class PartFiles:
     def _share_or_store(
         self, shards: ShardFiles, chunk: StoredChunk, raw: NDArray[np.uint8]
     ) -> int:
-        """Point at the bytes of the same slab's last chunk, if its content was the same."""
+        """Point at the bytes of a recent chunk of the same slab that has the same content."""
         with self._context.encoding():
             content_hash = xxhash.xxh3_128_intdigest(raw.data)
         shard, _ = shards.shard_of(chunk.number)
         with shard.sharing:  # or workers with the same slab of several steps would all store it
-            if shard.latest and shard.latest[0] == content_hash:
-                same = shard.latest[1]
+            if same := shard.recent.get(content_hash):
                 chunk.checksum, chunk.offset, chunk.length = same.checksum, same.offset, same.length
                 return 0
             growth = self._store(chunk, raw, is_full=True, older=None)
-            shard.latest = content_hash, chunk
+            # Workers finish out of order, so an old value can still come after a new one.
+            shard.recent = dict([*shard.recent.items(), (content_hash, chunk)][-_RECENT_CHUNKS:])
         return growth
 
     def _store(

@@ -124,9 +124,9 @@ class OpenShard:
     file_bytes: int = 0
     free: list[Extent] = field(default_factory=list)
     needs_sync: bool = False
-    # For state that may not have changed: the chunk that was stored last, and its content's hash.
+    # For state that may not have changed: the chunks that were stored last, by their content's hash.
     sharing: threading.Lock = field(default_factory=threading.Lock)
-    latest: tuple[int, StoredChunk] | None = None
+    recent: dict[int, StoredChunk] = field(default_factory=dict)
 
 
 class ShardFiles:

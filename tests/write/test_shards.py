@@ -160,6 +160,14 @@ def test_frozen_weights_are_stored_once_whatever_changes_them(path):
     assert main(["verify", str(path)]) == 0
 
 
+def test_a_state_that_goes_back_and_forth_is_stored_once_for_each_value(path):
+    values = torch.randn(2, 64, 64).repeat(10, 1, 1)
+    save_all(path, values, row_axes=0)
+    (shard,) = chunk_files(path, "x")
+    assert shard.stat().st_size < 4096 + 2 * values[0].nbytes
+    assert_all_readers_give(path, "x", values)
+
+
 def test_other_readers_accept_shared_bytes_and_sharing_starts_afresh_in_each_shard(path):
     x = torch.randn(64, 64)
     save_all(path, [x] * 260, row_axes=0)
