@@ -145,5 +145,5 @@ def _delete_parts(store: Store, stream_path: str, in_use: Collection[str]) -> No
 
 
 def _delete_if_empty(store: Store, path: str) -> None:
-    if store.children(path) == [nodes.METADATA]:
+    if store.files_under(path) == [f"{path}/{nodes.METADATA}"]:  # some servers keep empty folders
         store.delete(path)
