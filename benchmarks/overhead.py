@@ -14,6 +14,7 @@ import statistics
 from dataclasses import replace
 
 import torch
+from matplotlib.figure import Figure
 from rig import jobs, ways
 from rig.rounds import Verdicts, compare, let_memory_cool, ratios, show, spread, warm_the_cache
 
@@ -21,6 +22,7 @@ JOBS = {"large": replace(jobs.LARGE, steps=40), "small": jobs.SMALL}
 TARGETS = {"large": 0.75, "small": 0.5}  # of the time that the best torch.save way adds
 LARGE_AGAINST_BLOCKING = 0.25
 CLOSE = (ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED, ways.BLOCKING)
+PEERS = ("TensorDict memmap", "TensorStore")
 WAYS = ways.WAYS | {
     "lightning-tap, stats": ways.TapStats,
     "lightning-tap, idle window": ways.TapWindow,
@@ -56,25 +58,46 @@ def report(size, job, timings, recorded, verdicts):
         verdicts.note(what(ways.BLOCKING), shares, LARGE_AGAINST_BLOCKING)
 
 
+def draw(results, file):
+    """Draw a bar for each way's median time, with a dot for each round."""
+    figure = Figure(figsize=(9, 2.9), layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for axes, (size, timings) in zip(panels, results.items(), strict=True):
+        for label in [label for label in timings if label != ways.NO_RECORDING]:
+            times = ratios(timings[label], timings[ways.NO_RECORDING])
+            color = "tab:orange" if label == ways.TAP else "lightsteelblue"
+            axes.barh(label, statistics.median(times) - 1, left=1, color=color)
+            axes.plot(times, [label] * len(times), "k.", markersize=4)
+        axes.set(title=f"{size.capitalize()} tensors", xlabel="Training time (no recording = 1)")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(file, dpi=110)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="by default 40 large ones, or 400 small ones")
-    parser.add_argument("--all", action="store_true", help="also the ways that are far slower")
+    parser.add_argument("--all", action="store_true", help="also zarr, stats and a window")
+    parser.add_argument("--chart", help="also draw the times in this PNG file")
     parser.add_argument("--warm", action="store_true", help="warm the page cache for each turn")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    chosen = {label: WAYS[label] for label in (WAYS if arguments.all else CLOSE)}
+    chosen = {label: WAYS[label] for label in (WAYS if arguments.all else CLOSE + PEERS)}
     verdicts, others = Verdicts(), WAYS.keys() - CLOSE
     level = warm_the_cache if arguments.warm else let_memory_cool
+    results = {}
     for size in arguments.sizes:
         job = replace(JOBS[size], steps=arguments.steps or JOBS[size].steps)
         measured = compare(
             job, chosen, arguments.rounds, arguments.folder, seldom=others, level=level
         )
         report(size, job, *measured, verdicts)
+        results[size] = measured[0]
+    if arguments.chart:
+        draw(results, arguments.chart)
     return int(verdicts.missed > 0)
 
 

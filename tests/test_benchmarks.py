@@ -38,7 +38,7 @@ def test_the_breakdown_has_a_line_for_each_stage():
 @pytest.mark.parametrize(
     ("command", "verdicts"),
     [
-        ("overhead.py --sizes small --steps 2 --rounds 1", 1),
+        ("overhead.py --sizes small --steps 2 --rounds 1 --all --chart chart.png", 1),
         ("gpu_path.py --against HEAD --rounds 1", 2),
         ("summaries.py --sizes small --steps 1 --rounds 1", 1),
         ("bookkeeping.py --streams 20 --steps 30 --rounds 1", 9),
