@@ -16,6 +16,8 @@ theme:
   font: false  # system fonts, so that the site needs no network
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - admonition
   - pymdownx.highlight
@@ -34,6 +36,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
+            line_length: 90
             members_order: source
             merge_init_into_class: true
             separate_signature: true
