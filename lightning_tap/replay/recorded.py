@@ -96,7 +96,7 @@ class StreamSource(RowSource):
             return {name: column[rows] for name, column in read(blocks[index]).items()}
 
         return prefetch_map(
-            piece, np.flatnonzero(lows < highs).tolist(), self._prefetch_blocks, threads
+            piece, map(int, np.flatnonzero(lows < highs)), self._prefetch_blocks, threads
         )
 
 

@@ -179,5 +179,5 @@ def test_a_strangers_marker_cannot_lead_out_of_the_run(run_path, outside):
     marker = read_marker(store, run_id, 0, 0)
     marker.parts[outside] = marker.parts["x/rank0"]
     marker.write(store)
-    with pytest.raises(DamageError, match="is no (stream|part)'s path"):
+    with pytest.raises(DamageError, match="is not the path of a (stream|part)"):
         open_run(run_path)
