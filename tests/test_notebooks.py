@@ -17,8 +17,8 @@ SAYS = {
     "2-training-dynamics": ">train/output_grad/blocks.5@stats</td>",
     "3-flight-recorder": "NonFinite(stream='train/output/log_variance'",
     "4-sparse-autoencoder": ">(64, 64, 64)</td>",
-    "6-compare-two-runs": "diverged at step 0, in train/output/1.act@fingerprint",
     "5-loss-spike": "The corrupted sample is first: True",
+    "6-compare-two-runs": "diverged at step 0, in train/output/1.act@fingerprint",
 }
 
 

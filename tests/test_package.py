@@ -45,10 +45,10 @@ def test_reading_needs_only_what_the_manual_says_to_install(path):
     model, tap = models.Model(), ActivationTap(path, rules=models.EVERYTHING)
     models.trainer(tap, precision="bf16-mixed").fit(model, models.loader())
     (command,) = re.findall(
-        r"--no-deps \. && pip install (.*)", (ROOT / "docs/reading.md").read_text()
+        r"--no-deps \. && pip install ([^`]*)", (ROOT / "docs/reading.md").read_text()
     )
     required = {re.match(r"[\w-]+", line)[0] for line in PROJECT["dependencies"]}
-    left_out = required - {*command.split(), "pyyaml"}  # zarr brings that one
+    left_out = required - {*re.findall(r"[\w-]+", command), "pyyaml"}  # zarr brings that one
     assert "torch" in left_out
     out = run_python(WITHOUT_TORCH, path, *(name.replace("-", "_") for name in left_out))
     assert out.splitlines()[-1] == str(model.seen["train/output/head"][5].tolist())

@@ -92,10 +92,12 @@ def test_narrow_types_come_back_as_the_specification_says(folder):
     assert np.array_equal(np.where(np.isnan(small), small.view(np.uint32) & 0xFF, cast), codes)
 
 
-def test_the_step_that_a_kill_ended_is_hidden(folder):
+def test_the_step_that_a_kill_ended_is_hidden(folder, request):
     assert open_run(folder)["test/custom/number"][:].tolist() == [0]
     assert open_run(folder).attempts[5]["states"] == ["open"]
-    assert Reader(folder).group["test/custom/number/rank0-attempt5/data"][:].tolist() == [0, 1]
+    # Today's writer commits nothing of an unfinished step. The first release's did.
+    on_disk = [0] if request.node.callspec.params["folder"] == "new" else [0, 1]
+    assert Reader(folder).group["test/custom/number/rank0-attempt5/data"][:].tolist() == on_disk
 
 
 def test_it_is_whole_by_both_accounts(folder):

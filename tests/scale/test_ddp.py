@@ -220,7 +220,7 @@ def test_eight_ranks_share_their_host_and_all_are_told_if_they_share_no_disk():
     assert index[["rank", "dim0"]].tolist() == [(rank, 2 + rank) for rank in range(8)]
     for rank in range(8):
         workers, memory, message = json.loads(Path(f"{rank}.json").read_text())
-        assert workers == 3 + 1  # a share of four cores; training lends its own while it waits
+        assert workers == 2 * 4  # a share of four cores, and as many threads to wait for the disk
         assert memory < 4 << 20  # the cap is not taken up front
         assert message.startswith("rank 6 on")
         assert "doesn't see the run that rank 0 made" in message
@@ -231,7 +231,7 @@ def test_eight_ranks_share_their_host_and_all_are_told_if_they_share_no_disk():
     ("hosts", "workers"),
     [
         ([("a", range(2))] * 8, 1),
-        ([("a", range(224))] * 8, 8),
+        ([("a", range(224))] * 8, 27),
         ([("a", range(4 * n, 4 * n + 4)) for n in range(8)], 3),  # pinned by a scheduler
         ([(host, range(6)) for host in "abcdefgh"], 5),
     ],

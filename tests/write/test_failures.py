@@ -216,7 +216,10 @@ def test_after_an_exception_the_wait_is_short_whatever_stall_seconds_is(monkeypa
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_closing_frees_the_buffers_at_once(monkeypatch, path, fails):
-    gc.collect()
+    def host_buffers():
+        return {thing for thing in gc.get_objects() if type(thing) is buffers.HostBuffer}
+
+    of_other_tests = host_buffers()
     gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"), DataSaver(path, on_error="warn") as saver:
@@ -224,7 +227,7 @@ def test_closing_frees_the_buffers_at_once(monkeypatch, path, fails):
                 fail_from_now(monkeypatch, errno.ENOSPC)
             for number in range(20):
                 saver.save({**step_of(number), "ragged": torch.ones(2, number + 1, 3)})
-        assert not [thing for thing in gc.get_objects() if type(thing) is buffers.HostBuffer]
+        assert host_buffers() == of_other_tests
     finally:
         gc.enable()
 

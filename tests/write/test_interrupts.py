@@ -27,6 +27,8 @@ def interrupt_at_line(number, action):
     def trace(frame, event, argument):
         if not frame.f_globals.get("__name__", "").startswith("lightning_tap"):
             return None
+        if frame.f_back.f_globals.get("__name__") == World.__module__:  # a kernel, on the device
+            return None
         # Python delivers no signal at these, and so doesn't guard them.
         following = opcode.opname[frame.f_code.co_code[frame.f_lasti]]
         is_guarded = following not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with(frame)
