@@ -124,7 +124,7 @@ class OpenShard:
     file_bytes: int = 0
     free: list[Extent] = field(default_factory=list)
     needs_sync: bool = False
-    # For state that may not have changed: the chunks that were stored last, by their content's hash.
+    # For state that may not have changed: the latest chunks, by their content's hash.
     sharing: threading.Lock = field(default_factory=threading.Lock)
     recent: dict[int, StoredChunk] = field(default_factory=dict)
 
