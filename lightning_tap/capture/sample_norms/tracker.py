@@ -222,7 +222,7 @@ class SampleNorms:
     def _on_batch_norm(self, module: Any, *_: object) -> None:
         uses_batch = module.training or module.running_mean is None
         if (step := self._step) and uses_batch and torch.is_grad_enabled():
-            for name in step.calls.keys() - self._noted:
+            for name in step.calls:
                 self._note_problem(name, _INEXACT, _MIXED)
 
     def _on_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
