@@ -34,6 +34,14 @@ def test_the_demo_learns_and_can_be_run_twice():
         report.unlink()
 
 
+def test_info_writes_shapes_as_python_does(path, capsys):
+    with DataSaver(path) as saver:
+        saver.save({"vector": torch.ones(32), "number": torch.tensor(1.0)})
+    assert main(["info", str(path)]) == 0
+    printed = capsys.readouterr().out
+    assert " (32,) " in printed and " () " in printed
+
+
 def test_info_lists_streams_steps_shapes_and_sizes(path, capsys):
     with pytest.raises(ValueError), DataSaver(path) as saver:
         for length in (5, 7):

@@ -105,8 +105,7 @@ def cells(line: StreamSummary) -> list[str]:
     """Format a summary as a row of the table whose columns are `HEADS`."""
     span = f"{line.steps} ({line.first_step}-{line.last_step})"
     steps = span if line.steps > 1 else f"1 ({line.first_step})"
-    lengths = ("*" if length is None else str(length) for length in line.shape or ())
-    shape = "" if line.shape is None else f"({', '.join(lengths)})"
+    shape = "" if line.shape is None else str(tuple(line.shape)).replace("None", "*")
     facts = ("unreadable", "", "") if line.error else (steps, shape, line.dtype)
     return [
         html.printable(line.name),
