@@ -76,6 +76,7 @@ class Recording:
             plan, self.writer, progress, stages, settings.sample_id, settings.name, log
         )
         self._plan, self._progress, self._stages = plan, progress, stages
+        self._has_other_ranks = ranks.world_size > 1
         self._first_update = self.session.count("train")
         self._projections = list(_PROJECT_AFTER_UPDATES)
         self._opened_at: float | None = None
@@ -163,8 +164,9 @@ class Recording:
         waited = f"{stats.storage_wait_seconds:.1f} s for storage"
         if stats.device_wait_seconds:
             waited += f", {stats.device_wait_seconds:.1f} s for a busy GPU"
+        who = "rank 0 " if self._has_other_ranks else ""
         lines = [
-            f"lightning-tap: recorded {decimal(stats.bytes_recorded)} and wrote {written} to "
+            f"lightning-tap: {who}recorded {decimal(stats.bytes_recorded)} and wrote {written} to "
             f"{writer.path}",
             f"  training waited {waited}, and {stats.drain_seconds:.1f} s at the end",
         ]

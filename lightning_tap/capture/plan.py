@@ -64,6 +64,9 @@ class ResolvedRule:
     def describe(self) -> str:
         """Put in words when the rule records, and what happens to its tensors."""
         settings, words = self.settings, [schedule.describe(self.settings)]
+        if settings.ranks:
+            label = "rank" if len(settings.ranks) == 1 else "ranks"
+            words.append(f"on {label} {', '.join(map(str, settings.ranks))}")
         if settings.parameters == "trainable":
             words.append("trainable parameters only")
         if settings.reduce:

@@ -85,3 +85,45 @@ def test_savers_find_their_ranks_and_shards_are_assembled(path):
     assert run["ids"].read(1) == ["1-0", "1-1"]
     with pytest.raises(TapError, match="can't be joined.*rank="):
         run["ragged"].read(0)
+
+
+def test_gradients_scale_as_the_manual_says_and_the_summaries_name_their_ranks(path):
+    code = """
+        import contextlib, sys, torch
+        from torch import nn
+        from lightning_tap import Recorder
+        from tests.support.ranks import fork_ranks
+
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2)).double()
+        x = torch.randn(4, 3).double()
+        torch.save((net, x), "given.pt")
+
+        def work(rank):
+            model = nn.parallel.DistributedDataParallel(net)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            kinds = ["output_grad", "param_grad", "sample_grad_norm"]
+            rules = [{"layers": "0", "record": kinds}, {"layers": "1", "ranks": 1}]
+            with (
+                contextlib.redirect_stderr(sys.stdout),
+                Recorder(model, sys.argv[1], rules=rules, optimizers=optimizer) as recorder,
+                recorder.step(),
+            ):
+                model(x.chunk(2)[rank]).square().mean().backward()
+                optimizer.step()
+
+        if __name__ == "__main__":
+            fork_ranks(work, 2)
+    """
+    printed = run_python(code, path)
+    assert "always, on rank 1\n" in printed
+    assert "lightning-tap: rank 0 recorded " in printed
+
+    run, (net, x) = open_run(path), torch.load("given.pt", weights_only=False)
+    hidden = net[0](x)
+    loss = net[1](hidden).square().mean()
+    of_hidden, of_weight = torch.autograd.grad(loss, [hidden, net[0].weight])
+    of_samples = of_hidden.norm(dim=1) * (x.square().sum(1) + 1).sqrt()
+    torch.testing.assert_close(run["train/param_grad/0.weight"].tensor(0), of_weight)
+    torch.testing.assert_close(run["train/output_grad/0"].tensor(0), 2 * of_hidden)
+    torch.testing.assert_close(run["train/sample_grad_norm/0"].tensor(0), 2 * of_samples.float())
