@@ -17,6 +17,7 @@ PAGE_BYTES = 4096
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 _REPLACE_SECONDS = 10.0
+_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which the mmap module lacks
 _IS_WINDOWS = sys.platform == "win32"
 
 
@@ -26,7 +27,18 @@ def round_up_to_page(size: int) -> int:
 
 
 def aligned_buffer(size: int) -> mmap.mmap:
-    """Return memory for direct writes. It is shared, since a fork during one could corrupt it."""
+    """Return memory that starts at a page, and that goes back to the system when it is freed.
+
+    A forked child gets no copy of it. So a DataLoader's workers keep none of it alive, and a fork
+    can't corrupt a direct write that is under way.
+    """
+    if sys.platform == "linux":
+        memory = mmap.mmap(-1, round_up_to_page(size), flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # some kernels and sandboxes lack either of these
+            memory.madvise(_WIPE_ON_FORK)
+            with suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            return memory
     return mmap.mmap(-1, round_up_to_page(size))
 
 

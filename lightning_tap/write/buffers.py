@@ -1,15 +1,13 @@
 """Buffers, the pools that reuse them, and how the memory caps are shared out."""
 
-import mmap
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from lightning_tap.errors import ConfigError
+from lightning_tap.store import aligned_buffer
 from lightning_tap.write.threads import Condition, ThreadGroup
 
 T = TypeVar("T")
@@ -21,31 +19,31 @@ _LARGEST_CHUNK = 2 << 20
 _SMALL_RECORD_CHUNK = 1280 << 10  # for small records: it stays open long, and each commit writes it
 _SMALLEST_CHUNK = 256
 _LARGEST_STAGING = 32 << 20
-_WIPE_ON_FORK = 18  # Linux's MADV_WIPEONFORK, which the mmap module lacks
+_SMALLEST_MAPPED = 64 << 10
 
 
 class HostBuffer:
     """Host memory for one chunk, or for a piece of a step that the flight recorder holds."""
 
     def __init__(self, size: int) -> None:
-        if sys.platform == "linux" and size >= 64 << 10:
-            # Mapped, not taken from the heap, so that closing gives it back to the system.
-            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            # One page fault in place of hundreds, and no copies for a DataLoader's workers.
-            for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK):
-                with suppress(OSError):
-                    memory.madvise(advice)
-            self.bytes = np.frombuffer(memory, np.uint8)
+        if size >= _SMALLEST_MAPPED:
+            self.bytes = np.frombuffer(aligned_buffer(size), np.uint8, size)
         else:
             self.bytes = np.empty(size, np.uint8)
         self.address: int = self.bytes.ctypes.data
 
 
 class BufferPool:
-    """Buffers that are made when first needed and then reused, up to a limit in bytes."""
+    """Buffers that are made when first needed and then reused, up to a limit in bytes.
 
-    def __init__(self, limit: int, threads: ThreadGroup, wait: Callable[[Condition], None]) -> None:
-        self.limit = limit
+    At the limit, a buffer of one size can be made only by freeing those of another, and its pages
+    cost more than the copy into them. So that is put off until `slack` bytes lie idle.
+    """
+
+    def __init__(
+        self, limit: int, threads: ThreadGroup, wait: Callable[[Condition], None], slack: int = 0
+    ) -> None:
+        self.limit, self._slack = limit, slack
         self.allocated = 0
         self.allocations: dict[int, object] = {}
         """All its buffers by id. This keeps the thread that last used one from freeing it."""
@@ -56,14 +54,18 @@ class BufferPool:
         self.on_growth: Callable[[], None] = lambda: None
 
     def has_room(self, size: int) -> bool:
-        """Say whether `take` would return without waiting."""
+        """Say whether so many more bytes may be in use. Without slack, `take` would not wait."""
         return self._in_use + size <= self.limit
+
+    def _can_take(self, size: int, device: Hashable) -> bool:
+        frees_none = self._free[size, device] or self.allocated + size <= self.limit
+        return self.has_room(size if frees_none else size + self._slack)
 
     def take(self, size: int, make: Callable[[int], T], device: Hashable = None) -> T:
         """Return a buffer. This is where training waits when the threads have fallen behind."""
         while True:
             with self._threads.lock:
-                if self.has_room(size):
+                if self._can_take(size, device):
                     self._in_use += size
                     # The latest comes first: it is the likeliest to be in a cache.
                     if free := self._free[size, device]:
@@ -71,7 +73,7 @@ class BufferPool:
                     self.allocated += size
                     self.trim()
                     break
-            self._wait(lambda: self.has_room(size))
+            self._wait(lambda: self._can_take(size, device))
         try:
             buffer = make(size)
         except BaseException:
@@ -116,7 +118,7 @@ class MemoryBudget:
         self, host_memory: int, window: int, device_memory: int, workers: int, threads: ThreadGroup
     ) -> None:
         self._sixteenth = sixteenth = host_memory // 16
-        self.chunks = BufferPool(9 * sixteenth, threads, threads.wait)
+        self.chunks = BufferPool(9 * sixteenth, threads, threads.wait, slack=sixteenth)
         self.pinned = BufferPool(4 * sixteenth, threads, threads.wait)
         self.window = BufferPool(window, threads, threads.wait_for_device)
         # A power of two, since torch rounds pinned memory up to one.

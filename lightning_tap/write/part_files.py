@@ -34,6 +34,7 @@ from lightning_tap.write.storage import RunStorage
 _STATE_KINDS = ("state_dict", "optimizer", "")  # a DataSaver's streams have no kind
 _LEAST_SHARDED_BYTES, _LEAST_SHARDED_STATE_BYTES = 64 << 10, 4 << 10
 _USUAL_CHUNK_BYTES = 1 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _TABLE_ROWS = 2048
 _RECENT_CHUNKS = 4
 _STOP = index.COLUMNS.index("stop")
@@ -64,6 +65,8 @@ class WriteContext:
         """Return this thread's buffer for an encoded chunk."""
         buffer = getattr(self.per_thread, "buffer", None)
         if buffer is None or len(buffer) < size:
+            if size >= _HUGE_PAGE_BYTES // 2:  # the disk takes one huge page faster than many small
+                size += -size % _HUGE_PAGE_BYTES
             buffer = self.per_thread.buffer = np.frombuffer(aligned_buffer(size), np.uint8)
         return buffer
 

@@ -16,6 +16,7 @@ from tensordict import TensorDict
 
 from lightning_tap import ConfigError, DataSaver, TapError, open_run
 from lightning_tap.format.dtypes import DTYPES
+from lightning_tap.write.buffers import HostBuffer
 from lightning_tap.write.encoder import ChunkEncoder
 from lightning_tap.write.workers import Workers
 from tests.support.checks import ROOT, assert_same, run_python
@@ -184,6 +185,24 @@ def test_training_waits_for_slow_storage_within_the_cap(monkeypatch, path):
     assert stats.bytes_recorded == x.nbytes
     assert stats.bytes_written == sum(file.stat().st_size for file in path.glob("x/*/data/c.*"))
     assert np.array_equal(open_run(path)["x"][:], x.flatten(0, 1))
+
+
+def test_a_full_backlog_reuses_its_buffers_though_they_differ_in_size(monkeypatch, path):
+    """The pages of a new buffer cost the training thread more than the copy into them."""
+    slow_down(monkeypatch, 0.002)
+    made, make = [], HostBuffer.__init__
+    monkeypatch.setattr(
+        HostBuffer, "__init__", lambda self, size: made.append(size) or make(self, size)
+    )
+    step = {f"wide{n}": torch.randn(64, 1024) for n in range(3)}
+    step |= {f"narrow{n}": torch.randn(24, 1024) for n in range(3)}
+    with DataSaver(path, host_memory="32MiB", workers=1) as saver:
+        for _ in range(200):
+            saver.save(step)
+    assert len(set(made)) > 1 and saver.stats.wait_seconds > 0
+    assert sum(made) < 1.5 * saver.stats.peak_host_bytes
+    for name, tensor in step.items():
+        assert np.array_equal(open_run(path)[name][:], tensor.repeat(200, 1))
 
 
 @pytest.mark.parametrize("limit", ["cores", "storage"])
