@@ -1,9 +1,9 @@
 """How much 50 ms of latency slows writing to S3, and reading from it.
 
-    python -m benchmarks.s3_latency
+    python benchmarks s3_latency
 
 It starts SeaweedFS (`weed` must be on PATH) on loopback, behind a proxy that delays each request.
-The clock runs from the first tensor to the end of the last commit. The data doesn't compress.
+The clock runs from the first tensor to the end of the last commit. The data is random float32.
 """
 
 import multiprocessing
