@@ -2,6 +2,7 @@
 
     python benchmarks/divergence.py bugs --seeds 1000 1005
     python benchmarks/divergence.py harmless --seeds 1000 1020
+    python benchmarks/divergence.py unstable --seeds 1000 1100
     python benchmarks/divergence.py cost
     python benchmarks/divergence.py memory
 
@@ -27,7 +28,7 @@ from lightning_tap import DataSaver, compare
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from tests.compare.bugs import BUGS
-from tests.compare.training import FINGERPRINTS, LATE, MODELS, WHOLE, train
+from tests.compare.training import ACTIVATIONS, FINGERPRINTS, LATE, MODELS, WHOLE, train
 from tests.support.ranks import fork_ranks
 
 RULES = {"whole": WHOLE, "fingerprints": FINGERPRINTS}
@@ -99,6 +100,20 @@ def harmless(arguments, verdicts):
         verdicts.note(what, [own["diverged"]], at_most=0, digits=0)
 
 
+def unstable(arguments, verdicts):
+    rules = [{**ACTIVATIONS, "layers": "blocks.*"}]
+    optimizer, counts = partial(torch.optim.SGD, momentum=0.9), Counter()
+    for seed in range(*arguments.seeds):
+        for lr in (0.25, 0.4):
+            run = partial(train, seed=seed, rules=rules, optimizer=optimizer, lr=lr, steps=50)
+            with scratch() as folder:
+                result = compare(run(f"{folder}/a"), run(f"{folder}/b", pieces=2))
+            counts[result.verdict] += 1
+            counts["cut short"] += result.incomparable_from is not None
+    what = f"False alarms, unstable training ({dict(+counts)})"
+    verdicts.note(what, [counts["diverged"]], at_most=0, digits=0)
+
+
 def cost(arguments, verdicts):
     job = replace(jobs.LARGE, steps=arguments.steps)
     chosen = {"plain": ways.NoRecording, "fingerprints": TapFingerprints}
@@ -132,7 +147,7 @@ def memory(arguments, verdicts):
 
 
 def main():
-    parts = {part.__name__: part for part in (bugs, harmless, cost, memory)}
+    parts = {part.__name__: part for part in (bugs, harmless, unstable, cost, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, nargs=2, default=(1000, 1020), help="start and stop")

@@ -1,11 +1,11 @@
-"""Harmless changes raise no alarm. benchmarks/compare.py runs more seeds of them."""
+"""Harmless changes raise no alarm. benchmarks/divergence.py runs more seeds of them."""
 
 from functools import partial
 
 import pytest
 import torch
 
-from lightning_tap import ActivationTap, TapError, compare, open_run
+from lightning_tap import ActivationTap, DataSaver, TapError, compare, open_run
 from tests.compare.bugs import BUGS, at, one_wrong_label
 from tests.compare.training import ACTIVATIONS, FINGERPRINTS, LATE, WHOLE, train
 from tests.support import models
@@ -69,6 +69,35 @@ def test_amplified_rounding_ends_the_comparison_but_for_the_data():
     assert 5 < step < 49 and f"From step {step} on" in str(result)
     first = compare("a", run("c", steps=50, pieces=2, bug=at(49, one_wrong_label))).first
     assert (first.step, first.cause) == (49, "data")
+
+
+def save_a_jump(path, drift, growth, error):
+    """Save steps whose error builds up to `drift`, and then one that has grown and has `error`."""
+    x, noise = torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0))
+    with DataSaver(path, quiet=True) as saver:
+        for size, off in [*((1, drift / 2**n) for n in range(14, -1, -1)), (growth, error)]:
+            saver.save({"x": size * (x + off * noise)})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("drift", "growth_a", "growth_b", "error", "verdict"),
+    [
+        pytest.param(3e-6, 5, 5, 1e-4, "rounding", id="the errors grow as a blow-up begins"),
+        pytest.param(3e-6, 1e4, 1e4, 1e-3, "rounding", id="the errors grow in a blow-up"),
+        pytest.param(3e-6, 1, 1, 1e-4, "diverged", id="only the errors grow"),
+        pytest.param(3e-6, 1e4, 1e4, 1e-1, "diverged", id="a gross error in a blow-up"),
+        pytest.param(0.0, 1e4, 1e4, 1e-4, "diverged", id="no error had built up"),
+        pytest.param(3e-3, 1e4, 1, 3e-3, "diverged", id="only A blows up"),
+        pytest.param(3e-3, 1, 1e4, 3e-3, "diverged", id="only B blows up"),
+    ],
+)
+def test_errors_may_grow_with_the_activations_of_both_runs(
+    drift, growth_a, growth_b, error, verdict
+):
+    result = compare(save_a_jump("a", 0, growth_a, 0), save_a_jump("b", drift, growth_b, error))
+    assert result.verdict == verdict, result
+    assert verdict == "rounding" or result.first.step == 15
 
 
 def test_a_resume_against_an_unbroken_run_and_against_its_own_first_attempt(reference):

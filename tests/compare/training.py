@@ -1,6 +1,6 @@
 """Small trainings to compare: with harmless changes, and with planted bugs.
 
-The tests use a few seeds of each, and benchmarks/compare.py sweeps over many.
+The tests use a few seeds of each, and benchmarks/divergence.py sweeps over many.
 """
 
 import copy

@@ -17,6 +17,8 @@ from lightning_tap.analysis.compare.measurement import Judgement, Key, Measureme
 
 _HORIZON = 1 / MARGIN  # once errors are this large, any value at all is within the margin
 _BLOW_UP = 10  # training is unstable if most tensors grow so many times in a step
+_MOST_GAIN = 100  # so that a gross error shows, however much the activations grow
+_PASSES = ("forward", "backward", "param_grad")
 
 
 class Judge:
@@ -41,9 +43,11 @@ class Judge:
         step = StepErrors(measurements)
         reruns = {each.key: each for each in noise if each.difference.error < math.inf}
         self._history.begin_step(step, list(reruns.values()) if self._noise_sets_floor else [])
-        judgements = []
+        judgements, gain = [], self._gain_from_growth(step)
         for index, each in enumerate(measurements):
             judgement = self._judge(each, step, index)
+            if each.role in _PASSES and each.rounding:
+                judgement = judgement._replace(expected=gain * judgement.expected)
             if rerun := reruns.get(each.key):
                 expected = max(judgement.expected, _noise_level(each, rerun))
                 judgement = judgement._replace(expected=expected)
@@ -69,6 +73,21 @@ class Judge:
         else:
             expected = parameters.of_weights(each, step, history)
         return Judgement(each, expected)
+
+    def _gain_from_growth(self, step: StepErrors) -> float:
+        """Say how much the step amplifies the errors that training has built up, or 1.
+
+        As a training becomes unstable, its activations grow, and their errors grow with them.
+        Growth in one run alone is a divergence, so the least size that B can have is what counts.
+        """
+        if self._history.forward <= 2 * self._history.rounding:
+            return 1.0
+        growths = [
+            each.difference.size * max(0.0, 1 - each.difference.error) / before
+            for each in step.measurements
+            if each.role == "forward" and each.rounding and (before := self._sizes.get(each.key))
+        ]
+        return min(max(1.0, median(growths or [1.0])), _MOST_GAIN)
 
     def _is_past_horizon(self, step: StepErrors) -> bool:
         errors, growths = [], defaultdict(list)
