@@ -100,6 +100,16 @@ def test_the_command_has_a_status_of_its_own_for_divergence(capsys):
     assert "no stream in common" in errors and "--rename fc=head" in errors
 
 
+def test_a_terminal_shows_a_progress_bar_that_fills(reference, buggy, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    compare(reference, buggy, progress=False)
+    assert capsys.readouterr().err == ""
+    compare(reference, buggy)
+    bar = capsys.readouterr().err
+    assert "Comparing" in bar and "100%" in bar
+
+
 @pytest.mark.slow
 def test_it_needs_no_torch(reference, buggy):
     code = """
