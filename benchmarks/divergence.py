@@ -28,7 +28,7 @@ from lightning_tap import DataSaver, compare
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from tests.compare.bugs import BUGS
-from tests.compare.training import ACTIVATIONS, FINGERPRINTS, LATE, MODELS, WHOLE, train
+from tests.compare.training import BLOCKS, FINGERPRINTS, LATE, MODELS, WHOLE, train
 from tests.support.ranks import fork_ranks
 
 RULES = {"whole": WHOLE, "fingerprints": FINGERPRINTS}
@@ -101,11 +101,10 @@ def harmless(arguments, verdicts):
 
 
 def unstable(arguments, verdicts):
-    rules = [{**ACTIVATIONS, "layers": "blocks.*"}]
     optimizer, counts = partial(torch.optim.SGD, momentum=0.9), Counter()
     for seed in range(*arguments.seeds):
         for lr in (0.25, 0.4):
-            run = partial(train, seed=seed, rules=rules, optimizer=optimizer, lr=lr, steps=50)
+            run = partial(train, seed=seed, rules=BLOCKS, optimizer=optimizer, lr=lr, steps=50)
             with scratch() as folder:
                 result = compare(run(f"{folder}/a"), run(f"{folder}/b", pieces=2))
             counts[result.verdict] += 1

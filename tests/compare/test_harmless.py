@@ -7,11 +7,9 @@ import torch
 
 from lightning_tap import ActivationTap, DataSaver, TapError, compare, open_run
 from tests.compare.bugs import BUGS, at, one_wrong_label
-from tests.compare.training import ACTIVATIONS, FINGERPRINTS, LATE, WHOLE, train
+from tests.compare.training import BLOCKS, FINGERPRINTS, LATE, WHOLE, train
 from tests.support import models
 from tests.support.checks import run_python
-
-BLOCKS = [{**ACTIVATIONS, "layers": "blocks.*"}]
 
 
 def assert_rounding(*runs):
@@ -72,11 +70,12 @@ def test_amplified_rounding_ends_the_comparison_but_for_the_data():
 
 
 def save_a_jump(path, drift, growth, error):
-    """Save steps whose error builds up to `drift`, and then one that has grown and has `error`."""
+    """Save 15 steps whose error doubles up to `drift`, then one with `growth` and `error`."""
     x, noise = torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0))
     with DataSaver(path, quiet=True) as saver:
-        for size, off in [*((1, drift / 2**n) for n in range(14, -1, -1)), (growth, error)]:
-            saver.save({"x": size * (x + off * noise)})
+        for halvings in reversed(range(15)):
+            saver.save({"x": x + drift / 2**halvings * noise})
+        saver.save({"x": growth * (x + error * noise)})
     return path
 
 

@@ -21,6 +21,7 @@ LATE = 4
 ACTIVATIONS = {"layers": "**", "exclude": "self", "record": ["output", "output_grad"]}
 PARAMETERS = {"layers": "self", "record": ["state_dict", "param_grad"]}
 WHOLE = [ACTIVATIONS, PARAMETERS, {"record": ["batch", "loss"]}]
+BLOCKS = [{**ACTIVATIONS, "layers": "blocks.*"}]
 FINGERPRINTS = [{**ACTIVATIONS, "reduce": "fingerprint"}]
 
 

@@ -17,7 +17,7 @@ from lightning_tap.analysis.compare.measurement import Judgement, Key, Measureme
 
 _HORIZON = 1 / MARGIN  # once errors are this large, any value at all is within the margin
 _BLOW_UP = 10  # training is unstable if most tensors grow so many times in a step
-_MOST_GAIN = 100  # so that a gross error shows, however much the activations grow
+_MAX_GAIN = 100  # so that a gross error shows, however much the activations grow
 _PASSES = ("forward", "backward", "param_grad")
 
 
@@ -78,7 +78,8 @@ class Judge:
         """Say how much the step amplifies the errors that training has built up, or 1.
 
         As a training becomes unstable, its activations grow, and their errors grow with them.
-        Growth in one run alone is a divergence, so the least size that B can have is what counts.
+        Only growth in both runs counts, since growth in one alone is a divergence. A's size times
+        one minus the error is a lower bound on the size in both.
         """
         if self._history.forward <= 2 * self._history.rounding:
             return 1.0
@@ -87,7 +88,7 @@ class Judge:
             for each in step.measurements
             if each.role == "forward" and each.rounding and (before := self._sizes.get(each.key))
         ]
-        return min(max(1.0, median(growths or [1.0])), _MOST_GAIN)
+        return min(max(1.0, median(growths or [1.0])), _MAX_GAIN)
 
     def _is_past_horizon(self, step: StepErrors) -> bool:
         errors, growths = [], defaultdict(list)
