@@ -56,7 +56,8 @@ def prepare(source, folder):
     import torch
     from torch import nn
 
-    from lightning_tap import Recorder, transfer
+    from lightning_tap import Recorder
+    from lightning_tap.write import transfer
 
     assert transfer.__file__.startswith(source)
     torch.set_num_threads(1)

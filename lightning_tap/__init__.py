@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from lightning_tap.errors import ConfigError, DamageError, NotRecordedError, TapError, TapWarning
 
 if TYPE_CHECKING:
-    from lightning_tap.callback import ActivationTap
     from lightning_tap.read.stream import Stream
-    from lightning_tap.recorder import Recorder
     from lightning_tap.replay.loader import ReplayLoader
     from lightning_tap.run import Run, compare, open_run
-    from lightning_tap.write.saver import DataSaver
+    from lightning_tap.taps.lightning import ActivationTap
+    from lightning_tap.taps.recorder import Recorder
+    from lightning_tap.taps.saver import DataSaver
 
 __all__ = [
     "ActivationTap",
@@ -31,9 +31,9 @@ __all__ = [
 
 # Imported on first use, so that reading a run loads neither torch nor Lightning.
 _MODULES = {
-    "ActivationTap": "callback",
-    "DataSaver": "write.saver",
-    "Recorder": "recorder",
+    "ActivationTap": "taps.lightning",
+    "DataSaver": "taps.saver",
+    "Recorder": "taps.recorder",
     "ReplayLoader": "replay.loader",
     "Run": "run",
     "Stream": "read.stream",

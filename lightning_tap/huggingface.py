@@ -11,15 +11,15 @@ from typing import Any, Unpack
 
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.transformers_api import calling_trainer
-from lightning_tap.base_tap import BaseTap
-from lightning_tap.capture.plan import Plan
+from lightning_tap._compat.undo import UndoStack
+from lightning_tap.capture.optimizers import Optimization
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.updates import Optimization
-from lightning_tap.cleanup import UndoStack
+from lightning_tap.capture.rules import Plan
 from lightning_tap.config.keys import TapKeys
 from lightning_tap.errors import warn
 from lightning_tap.format.index import Position
-from lightning_tap.recording import Recording, default_path, resume_info, was_requeued
+from lightning_tap.taps.base import BaseTap
+from lightning_tap.taps.recording import Recording, default_path, resume_info, was_requeued
 from lightning_tap.write.ranks import Ranks
 
 try:

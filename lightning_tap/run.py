@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_tap.analysis import summary
-from lightning_tap.analysis.compare.result import Comparison
-from lightning_tap.analysis.compare.walk import compare_runs
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.samples import Sample, samples
+from lightning_tap.comparison.result import Comparison
+from lightning_tap.comparison.walk import compare_runs
 from lightning_tap.config.arguments import several
 from lightning_tap.config.values import StageName
 from lightning_tap.errors import ConfigError, require_torch, warn
@@ -253,7 +253,7 @@ class Run:
             >>> outputs = model(run.batch(2)["x"])
         """
         require_torch("restore")
-        from lightning_tap.replay.restore import restore
+        from lightning_tap.rerun.restore import restore
 
         restore(self._reader, step, model, several(optimizer), several(scheduler), scaler, rank)
 
@@ -301,7 +301,7 @@ class Run:
             >>> table = run.to_pandas("train/output/*")
             >>> table.pivot_table(index="step", columns="name", values="rms").plot()
         """
-        from lightning_tap.analysis.table import to_pandas  # loads pandas
+        from lightning_tap.analysis.dataframe import to_pandas  # loads pandas
 
         return to_pandas(self._reader, streams, progress)
 
@@ -480,7 +480,7 @@ class Run:
         """
         require_torch("Exporting")
         from lightning_tap.replay.export import export
-        from lightning_tap.replay.table import Table
+        from lightning_tap.replay.paired_rows import Table
 
         def stream(given: str | Stream) -> Stream:
             if not isinstance(given, str | Stream):

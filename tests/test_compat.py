@@ -21,7 +21,7 @@ from lightning_tap._compat import (
     patching,
     torch_api,
 )
-from lightning_tap.cleanup import UndoStack
+from lightning_tap._compat.undo import UndoStack
 from tests.support import models
 
 NEED_CUDA = {"current_raw_stream", "empty_host_cache"}

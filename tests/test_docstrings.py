@@ -19,11 +19,11 @@ import transformers
 
 import lightning_tap
 from lightning_tap import ActivationTap, ConfigError, DataSaver, Recorder, open_run
-from lightning_tap.analysis.compare.pairing import Unpaired
-from lightning_tap.analysis.compare.result import Comparison, Divergence
 from lightning_tap.analysis.nonfinite import NonFinite
 from lightning_tap.analysis.report.plots import PLOTS
 from lightning_tap.capture.dry_run.preview import LayerPreview, Preview, RulePreview, StreamPreview
+from lightning_tap.comparison.pairing import Unpaired
+from lightning_tap.comparison.result import Comparison, Divergence
 from lightning_tap.config.keys import TapKeys
 from lightning_tap.config.settings import Rule, SaverSettings, TapSettings, validate
 from lightning_tap.huggingface import TapCallback

@@ -12,10 +12,9 @@ from tests.support.checks import ROOT, run_python
 
 PACKAGE = ROOT / "lightning_tap"
 LAYERS = [
-    *("__main__", "cli", "demo", "__init__", "callback", "huggingface", "base_tap"),
-    *("recorder", "recording", "dry_run", "run", "capture", "analysis", "housekeeping"),
-    *("replay", "write", "read", "tensors", "sink", "transfer", "format"),
-    *("store", "config", "_compat", "cleanup", "bars", "errors"),
+    *("__main__", "cli", "demo", "__init__", "huggingface", "run", "viewer", "rerun", "taps"),
+    *("capture", "comparison", "analysis", "housekeeping", "replay", "write", "read", "tensors"),
+    *("format", "store", "config", "_compat", "errors"),
 ]
 
 
@@ -36,8 +35,8 @@ def test_imports_point_down(file):
             other = inner.partition(".")[0]
             assert LAYERS.index(other if other in LAYERS else "__init__") >= LAYERS.index(layer)
         if package in ("lightning", "pytorch_lightning"):
-            assert layer in ("callback", "demo", "_compat")
-    if layer != "transfer":
+            assert layer in ("rerun", "taps", "demo", "_compat")
+    if file != PACKAGE / "write" / "transfer.py":
         assert "torch.cuda." not in file.read_text()
         assert "pin_memory" not in file.read_text()
 
@@ -73,7 +72,7 @@ def test_a_cycle_inside_a_folder_is_seen(tmp_path):
     assert set(import_cycle(folder.parent)) == {"package.inner.a", "package.inner.b"}
 
 
-@pytest.mark.parametrize("layer", ["analysis", "housekeeping", "replay", "cli"])
+@pytest.mark.parametrize("layer", ["analysis", "comparison", "housekeeping", "replay", "cli"])
 def test_only_the_public_side_of_reading_is_used(layer):
     private = {
         node.attr

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_tap._compat import needed_for
 from lightning_tap._compat.patching import Around, patch_method
-from lightning_tap.cleanup import UndoStack
+from lightning_tap._compat.undo import UndoStack
 
 
 @needed_for("Recording from a Trainer", "lightning")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_tap._compat import needed_for, torch_api
-from lightning_tap.cleanup import UndoStack
+from lightning_tap._compat.undo import UndoStack
 
 F = TypeVar("F", bound=Callable[..., Any])
 Around = Callable[..., Any]

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.bars import Advance
 from lightning_tap.format import tagged
 from lightning_tap.format.names import StreamName
 from lightning_tap.format.summary_fields import SUMMARY_FIELDS
 from lightning_tap.read.part import StoredPart
+from lightning_tap.read.progress_bar import Advance
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
 

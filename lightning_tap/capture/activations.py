@@ -15,8 +15,8 @@ from lightning_tap.capture.calls import CallCounter, Site, next_node_number
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.gradients import GradientWatcher, can_have_gradient
 from lightning_tap.capture.graphs import is_older_than
-from lightning_tap.capture.plan import NO_RULES, ActiveRules, ResolvedRule
 from lightning_tap.capture.router import Route, StreamRouter
+from lightning_tap.capture.rules import NO_RULES, ActiveRules, ResolvedRule
 from lightning_tap.capture.scaling import LossScale
 from lightning_tap.tensors.values import UnstorableError
 

@@ -7,8 +7,8 @@ import torch
 
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.layers import Layers
-from lightning_tap.capture.plan import ActiveRules
 from lightning_tap.capture.router import StreamRouter
+from lightning_tap.capture.rules import ActiveRules
 from lightning_tap.tensors import nesting, values
 
 

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from lightning_tap._compat import torch_api
 from lightning_tap._compat.patching import FRAME_CONTROL
+from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activations
 from lightning_tap.capture.calls import Site
 from lightning_tap.capture.gradients import GradientWatcher
-from lightning_tap.cleanup import UndoStack
 from lightning_tap.tensors import nesting
 from lightning_tap.tensors.values import UnstorableError
 

@@ -7,11 +7,11 @@ from torch import nn
 
 from lightning_tap.capture import schedule
 from lightning_tap.capture.layers import ROOT, Layers
-from lightning_tap.capture.plan import ActiveRules, Plan, ResolvedRule, is_frozen
+from lightning_tap.capture.rules import ActiveRules, Plan, ResolvedRule, is_frozen
 from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, TRAINING_KINDS
 from lightning_tap.errors import warn
 from lightning_tap.format.names import StreamName
-from lightning_tap.sink import StreamSink
+from lightning_tap.write.sink import StreamSink
 
 _NAMES_SHOWN = 12
 _REASONS = {

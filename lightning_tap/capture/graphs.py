@@ -9,7 +9,7 @@ import torch
 
 from lightning_tap._compat.autograd import REMADE_VIEW, WRITE_THROUGH_VIEW, current_node_number
 from lightning_tap._compat.patching import patch_backward
-from lightning_tap.cleanup import UndoStack
+from lightning_tap._compat.undo import UndoStack
 
 
 class Edge(NamedTuple):

@@ -12,11 +12,11 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_tap._compat.modules import remove_hook
 from lightning_tap._compat.patching import never_compiled
+from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import compiled
 from lightning_tap.capture.activations import Activations
-from lightning_tap.capture.plan import ResolvedRule
-from lightning_tap.capture.results import InputContainers, Leaves, declared_first
-from lightning_tap.cleanup import UndoStack
+from lightning_tap.capture.first_output import InputContainers, Leaves, declared_first
+from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.errors import warn
 from lightning_tap.tensors import nesting
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_tap.format.names import StreamName
-from lightning_tap.sink import Download, RecordSink, StreamSink
 from lightning_tap.tensors import nesting
+from lightning_tap.write.sink import Download, RecordSink, StreamSink
 
 LogFunction = Callable[[dict[str, float], int], object]
 """Takes numbers by name and their `global_step`, as a Lightning logger's `log_metrics` does."""

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from lightning_tap._compat import torch_api
+from lightning_tap.capture.autocast import FingerprintSources
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
-from lightning_tap.capture.plan import ResolvedRule
-from lightning_tap.capture.precision import FingerprintSources
-from lightning_tap.capture.reduce import reduce, start_summary
-from lightning_tap.capture.summaries import SummaryQueue, SummaryStream
+from lightning_tap.capture.reduce.apply import reduce, start_summary
+from lightning_tap.capture.reduce.summaries import SummaryQueue, SummaryStream
+from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning
 from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName
 from lightning_tap.format.summary_fields import SUMMARY_FIELDS
 from lightning_tap.format.tagged import Reference
-from lightning_tap.sink import RecordSink, StreamSink, StreamSpec
 from lightning_tap.tensors import values, wrappers
-from lightning_tap.tensors.shards import is_sharded
+from lightning_tap.tensors.dtensor import is_sharded
+from lightning_tap.write.sink import RecordSink, StreamSink, StreamSpec, record_prepared
 
 _NO_SETTINGS = Rule(record=("custom",))
 _NOT_LOGGED = (
@@ -125,7 +125,7 @@ class Route:
         if not stream.append(value, call, repeat, scale):
             is_state = self.name.kind in ("state_dict", "optimizer")
             prepared = values.prepare(value, str(self.name), self._warn_of_placeholder, is_state)
-            values.record(self._sink, stream, prepared, call, repeat, scale)
+            record_prepared(self._sink, stream, prepared, call, repeat, scale)
         return True
 
     def _open(self, value: Any) -> StreamSink:

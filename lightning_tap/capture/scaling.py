@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_tap._compat import grad_scaler, torch_api
 from lightning_tap._compat.patching import patch_method
+from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.router import StreamRouter
-from lightning_tap.cleanup import UndoStack
 from lightning_tap.tensors import nesting
 
 

@@ -11,32 +11,32 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_tap._compat import CompatibilityError, torch_api
-from lightning_tap.capture import batches, compiled, graphs, health, hooks
+from lightning_tap._compat.undo import UndoStack
+from lightning_tap.capture import batches, compiled, graphs, hooks, trigger_values
 from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activations
+from lightning_tap.capture.autocast import PrecisionWatcher
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import LogFunction, LogQueue
-from lightning_tap.capture.plan import NO_RULES, Plan, index_rules
-from lightning_tap.capture.precision import PrecisionWatcher
-from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.router import StreamRouter
-from lightning_tap.capture.sample_ids import SampleIdRecorder
-from lightning_tap.capture.sample_norms.tracker import SampleNorms
-from lightning_tap.capture.scaling import LossScale, left_in_gradients
-from lightning_tap.capture.states import States
-from lightning_tap.capture.unstepped import UnsteppedGradients, WeightProbe
-from lightning_tap.capture.updates import (
+from lightning_tap.capture.manual_updates import UnsteppedGradients, WeightProbe
+from lightning_tap.capture.optimizers import (
     Optimization,
     Unclipped,
     UpdateWatcher,
     parameters_of,
     without_forwarders,
 )
-from lightning_tap.capture.weight_changes import WeightChanges
-from lightning_tap.cleanup import UndoStack
+from lightning_tap.capture.progress import Progress
+from lightning_tap.capture.router import StreamRouter
+from lightning_tap.capture.rules import NO_RULES, Plan, index_rules
+from lightning_tap.capture.sample_ids import SampleIdRecorder
+from lightning_tap.capture.sample_norms.tracker import SampleNorms
+from lightning_tap.capture.scaling import LossScale, left_in_gradients
+from lightning_tap.capture.states import States
+from lightning_tap.capture.updates import WeightChanges
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import Position
-from lightning_tap.sink import RecordSink
 from lightning_tap.tensors import nesting
+from lightning_tap.write.sink import RecordSink
 
 _STATE_KINDS = {"state_dict", "optimizer", "rng"}
 _ACTIVATION_GRADIENTS = {"input_grad", "output_grad"}
@@ -232,7 +232,7 @@ class Session:
             self._router.route("loss", name, rule).record(loss, self._losses[name] - 1)
         if self.stage in self._window_stages and self._sink.is_open:
             with self._router.device_errors():
-                if (number := health.loss_number(loss)) is not None:
+                if (number := trigger_values.loss_number(loss)) is not None:
                     self._sink.watch(number, is_loss=True)
 
     def trigger(self, reason: str) -> None:
@@ -277,7 +277,7 @@ class Session:
             if scaler and scaler.is_enabled():
                 self._sink.note_loss_scale()
             elif self.stage in self._window_stages:
-                for number in health.gradient_numbers(parameters_of(optimizer)):
+                for number in trigger_values.gradient_numbers(parameters_of(optimizer)):
                     self._sink.watch(number, is_loss=False)
 
     def _record_gradients(

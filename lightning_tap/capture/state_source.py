@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lightning_tap._compat.modules import shards_in_place
 from lightning_tap.capture.layers import Layers
-from lightning_tap.capture.plan import ResolvedRule
 from lightning_tap.capture.router import is_device_failure
+from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.tensors.values import is_dense
 
 

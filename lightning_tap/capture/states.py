@@ -17,18 +17,18 @@ from torch import Tensor, nn
 from lightning_tap._compat import grad_scaler
 from lightning_tap._compat.containers import state_metadata
 from lightning_tap._compat.modules import remove_hook
+from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.hooks import Hook
 from lightning_tap.capture.layers import Layers
-from lightning_tap.capture.plan import ResolvedRule, is_frozen
+from lightning_tap.capture.optimizers import Optimization, Unclipped, parameters_of
 from lightning_tap.capture.router import Route, StreamRouter, is_device_failure
+from lightning_tap.capture.rules import ResolvedRule, is_frozen
 from lightning_tap.capture.scaling import to_device_of
 from lightning_tap.capture.state_source import StateSource, metadata_of_selection
-from lightning_tap.capture.updates import Optimization, Unclipped, parameters_of
-from lightning_tap.cleanup import UndoStack
 from lightning_tap.errors import warn
 from lightning_tap.format.names import STATE_METADATA
-from lightning_tap.tensors import shards, values
+from lightning_tap.tensors import dtensor, values
 
 Rules = Sequence[ResolvedRule]
 _Entries = dict[int, tuple[str, ResolvedRule]]
@@ -362,17 +362,17 @@ class States:
 
     def is_ours(self, kind: str, name: str, rule: ResolvedRule, value: Any) -> bool:
         """Say whether this rank stores a value: each replica and each shard is stored once."""
-        if not shards.is_sharded(value):
+        if not dtensor.is_sharded(value):
             return rule.writes_replicas
         ranks = rule.settings.ranks
-        if ranks and rule not in self._warned_of_shards and not shards.is_whole(value, ranks):
+        if ranks and rule not in self._warned_of_shards and not dtensor.is_whole(value, ranks):
             self._warned_of_shards.add(rule)
             warn(
                 f"{self._router.name(kind, name)} is sharded, and ranks={list(ranks)} leaves "
                 "out some of its shards, so it can be read only with rank=: take ranks out of "
                 f"rule {rule.number}"
             )
-        return shards.is_first_copy(value, ranks)
+        return dtensor.is_first_copy(value, ranks)
 
 
 class _Identity:

@@ -11,9 +11,9 @@ from rich.filesize import decimal
 from lightning_tap.analysis import explain as explanations
 from lightning_tap.analysis import summary
 from lightning_tap.analysis.report.document import checked_target
-from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError
 from lightning_tap.read.html import printable
+from lightning_tap.read.progress_bar import progress_bar
 from lightning_tap.read.reader import open_reader
 from lightning_tap.read.verify import chunk_count, problems
 from lightning_tap.run import compare, open_run
@@ -40,7 +40,7 @@ def plan(arguments: Namespace) -> int:
 
     This is a dry run on a copy of the model, and writes nothing.
     """
-    from lightning_tap.callback import ActivationTap, factories  # loads torch and Lightning
+    from lightning_tap.taps.lightning import ActivationTap, factories  # loads torch and Lightning
 
     with redirect_stdout(sys.stderr):  # what the user's code prints is not part of the answer
         model, batch = factories.model_and_batch(arguments.model, arguments.batch)

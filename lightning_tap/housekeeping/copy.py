@@ -17,14 +17,13 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.bars import Advance, progress_bar
 from lightning_tap.config.values import CompressionName
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError, warn
 from lightning_tap.format import index, nodes
 from lightning_tap.format.attempts import Root, whole_steps
 from lightning_tap.format.markers import Marker, marker_path
 from lightning_tap.format.names import OWN, natural_order, part_name
-from lightning_tap.housekeeping.related import (
+from lightning_tap.housekeeping.companions import (
     Companions,
     needed_structures,
     stored_streams,
@@ -32,6 +31,7 @@ from lightning_tap.housekeeping.related import (
 )
 from lightning_tap.read.cache import ChunkCache
 from lightning_tap.read.part import StoredPart
+from lightning_tap.read.progress_bar import Advance, progress_bar
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records, is_among
 from lightning_tap.read.rows import RowMap, bounds_of

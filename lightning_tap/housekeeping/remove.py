@@ -14,7 +14,7 @@ from lightning_tap.errors import ConfigError, NotRecordedError, TapError
 from lightning_tap.format import nodes
 from lightning_tap.format.markers import Marker
 from lightning_tap.format.names import OWN, StreamName, natural_order
-from lightning_tap.housekeeping.related import (
+from lightning_tap.housekeeping.companions import (
     Companions,
     needed_structures,
     stored_streams,

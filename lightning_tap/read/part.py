@@ -18,7 +18,7 @@ from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.markers import PartEntry
 from lightning_tap.format.names import StreamName
 from lightning_tap.format.parts import KNOWN_REQUIREMENTS, PartInfo
-from lightning_tap.read.plan import ReadPlan
+from lightning_tap.read.chunk_reads import ReadPlan
 from lightning_tap.read.rewritten import RewrittenArray
 from lightning_tap.store import Store
 

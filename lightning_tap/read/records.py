@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import COLUMNS, UNKNOWN, columns
+from lightning_tap.read.chunk_reads import ReadPlan
+from lightning_tap.read.distributed import ShardedTensor
 from lightning_tap.read.part import StoredPart, load_each
-from lightning_tap.read.plan import ReadPlan
 from lightning_tap.read.selection import Indices, Ints
-from lightning_tap.read.shards import ShardedTensor
 
 _ORDER = ("step", "rank", "call", "repeat")
 _LARGEST = 2**63 - 1

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lightning_tap.errors import TapError
 from lightning_tap.read.cache import SHARED_CACHE, ChunkCache
+from lightning_tap.read.chunk_reads import ReadPlan, groups
 from lightning_tap.read.part import StoredPart, load_each
-from lightning_tap.read.plan import ReadPlan, groups
 from lightning_tap.read.records import Records
 from lightning_tap.read.selection import Indices, Ints, Selection, as_array, between
 

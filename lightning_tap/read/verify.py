@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from lightning_tap.bars import Advance
 from lightning_tap.errors import TapError
 from lightning_tap.format import index, nodes
 from lightning_tap.format.arrays import ArrayFiles, BadFileError, read_document
 from lightning_tap.format.names import OWN
 from lightning_tap.read.part import StoredPart
+from lightning_tap.read.progress_bar import Advance
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.threads import parallel_map
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from lightning_tap import transfer
 from lightning_tap.read.threads import prefetch_map
-from lightning_tap.replay.buffers import BatchBuffers
+from lightning_tap.replay.batch_memory import BatchBuffers
 from lightning_tap.replay.sources import Epoch, RowSource
+from lightning_tap.write import transfer
 
 
 def batches_of(

@@ -15,10 +15,10 @@ import torch
 from rich.filesize import decimal
 from tensordict import TensorDict
 
-from lightning_tap.bars import progress_bar
 from lightning_tap.errors import ConfigError, TapError
+from lightning_tap.read.progress_bar import progress_bar
 from lightning_tap.read.threads import THREADS, prefetch_map
-from lightning_tap.replay.table import Table
+from lightning_tap.replay.paired_rows import Table
 from lightning_tap.store import TEMPORARY, open_store
 
 _META, _LOCK, _FILES = "meta.json", "lock", "*.memmap"

@@ -14,14 +14,14 @@ from lightning_tap.config.arguments import checked
 from lightning_tap.errors import ConfigError
 from lightning_tap.read.stream import Stream, sibling
 from lightning_tap.read.threads import THREADS
+from lightning_tap.replay.batch_memory import BatchBuffers
 from lightning_tap.replay.batches import batches_of
-from lightning_tap.replay.buffers import BatchBuffers
 from lightning_tap.replay.order import RankSlice
+from lightning_tap.replay.paired_rows import Table
 from lightning_tap.replay.recorded import StreamSource
 from lightning_tap.replay.resident import TensorSource
 from lightning_tap.replay.sampler import EpochSampler
 from lightning_tap.replay.sources import Epoch, RowSource
-from lightning_tap.replay.table import Table
 
 
 class ReplayLoader:

@@ -19,9 +19,9 @@ from lightning_tap.read.rows import bounds_of
 from lightning_tap.read.selection import Ints
 from lightning_tap.read.threads import prefetch_map
 from lightning_tap.replay.order import Permutation
+from lightning_tap.replay.paired_rows import RowBlock, Table
 from lightning_tap.replay.shuffle import RowQueue, ShuffleBuffer, SlotSchedule
 from lightning_tap.replay.sources import Epoch, Fill, RowSource
-from lightning_tap.replay.table import RowBlock, Table
 
 _COPIES = 3  # of a block being decoded: the file, its content, and the rows that are kept
 _MOST_PREFETCHED = 8

@@ -10,11 +10,11 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_non_tensor
 from torch import Tensor
 
-from lightning_tap import transfer
 from lightning_tap.errors import ConfigError
 from lightning_tap.replay.gather import bits_of, gather
 from lightning_tap.replay.order import Permutation
 from lightning_tap.replay.sources import Epoch, Fill, RowSource
+from lightning_tap.write import transfer
 
 Key = tuple[str, ...]
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_tap.read.selection import Ints
 from lightning_tap.replay.order import Permutation
-from lightning_tap.replay.table import RowBlock
+from lightning_tap.replay.paired_rows import RowBlock
 
 _NUMBER_BYTES = 56  # five arrays at once in a Permutation, its flags, and the numbers before
 

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_tap.replay.order import RankSlice
-from lightning_tap.transfer import Cuda, RowSpecs
+from lightning_tap.write.transfer import Cuda, RowSpecs
 
 Fill = Callable[[int, int, dict[Any, Tensor]], None]
 """Writes the rows from a start to a stop of a rank's share into contiguous host tensors."""

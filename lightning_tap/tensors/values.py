@@ -14,8 +14,7 @@ from lightning_tap.errors import TapError
 from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.parts import Shard
-from lightning_tap.sink import RecordSink, StreamSink
-from lightning_tap.tensors import arrays, shards, wrappers
+from lightning_tap.tensors import arrays, dtensor, wrappers
 from lightning_tap.tensors.nesting import Omitted
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -91,26 +90,6 @@ def refer_to(value: Any, record: tagged.Reference) -> object:
 def is_numeric(value: object) -> bool:
     """Say whether a value is a NumPy array that can be stored like a tensor."""
     return isinstance(value, np.ndarray) and value.dtype.name in DTYPES
-
-
-def record(
-    sink: RecordSink,
-    stream: StreamSink,
-    value: Prepared,
-    call: int = 0,
-    repeat: int = 0,
-    scale: Tensor | None = None,
-) -> None:
-    """Record a prepared value. `scale` divides the floating-point tensors in it."""
-    for suffix, companion, row_axes in value.companions:
-        name = replace(stream.name, name=stream.name.name + suffix)
-        cast = None if companion.is_exact else stream.spec.cast
-        other = sink.stream(name, replace(stream.spec, row_axes=row_axes, cast=cast))
-        record(sink, other, companion, call, repeat, scale)
-    tensor = value.tensor
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        scale = None
-    stream.append_dense(tensor, call, repeat, scale, value.shard, value.is_json)
 
 
 def _prepare_array(array: Any, name: str, on_unsupported: OnUnsupported) -> Prepared:
@@ -200,7 +179,7 @@ def _prepare_tensor(tensor: Tensor, name: str, is_state: bool) -> Prepared:
         layout = tagged.Sparse(tuple(tensor.shape), *(tagged.Reference(name + e) for e in parts))
         companions = tuple((suffix, Prepared(part), 1) for suffix, part in parts.items())
         return replace(_prepare_json(layout, name, None), companions=companions)
-    if shards.is_dtensor(tensor):
+    if dtensor.is_dtensor(tensor):
         return _prepare_shard(tensor)
     return Prepared(tensor)
 
@@ -208,11 +187,11 @@ def _prepare_tensor(tensor: Tensor, name: str, is_state: bool) -> Prepared:
 def _prepare_shard(tensor: Any) -> Prepared:
     local = wrappers.plain(tensor.to_local())
     try:
-        shard = shards.locate(tensor, local.shape)
+        shard = dtensor.locate(tensor, local.shape)
     except ValueError as error:
         raise UnstorableError(str(error)) from None
     # Whole on each rank of a mesh that is one of several: the others may well have another value.
-    if not shards.is_sharded(tensor) and tensor.device_mesh.size() < dist.get_world_size():
+    if not dtensor.is_sharded(tensor) and tensor.device_mesh.size() < dist.get_world_size():
         return Prepared(local)
     return Prepared(local, shard=shard)
 

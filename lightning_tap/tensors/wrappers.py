@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_tap.tensors.shards import is_dtensor
+from lightning_tap.tensors.dtensor import is_dtensor
 
 _CONVERTERS = ("get_original_weight", "to_original_precision", "dequantize")
 """The methods by which quantized subclasses, such as torchao's, give their values."""

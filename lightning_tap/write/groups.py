@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lightning_tap.errors import TapError
-from lightning_tap.sink import StreamSink
 from lightning_tap.tensors.values import PLAIN_TYPES
+from lightning_tap.write.sink import StreamSink
 from lightning_tap.write.staging import DeviceStager, GroupLayout, Staging
 from lightning_tap.write.steps import StepLog, pack_entry
 from lightning_tap.write.stream import RecordPlan, StreamWriter

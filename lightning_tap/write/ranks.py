@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from lightning_tap import transfer
+from lightning_tap.write import transfer
 
 
 @dataclass(frozen=True)

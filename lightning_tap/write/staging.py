@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_tap import transfer
 from lightning_tap._compat import torch_api
+from lightning_tap.write import transfer
 from lightning_tap.write.buffers import BufferPool, MemoryBudget
 from lightning_tap.write.copying import CopySpec, Destination, copy_piece, pieces
 from lightning_tap.write.threads import Condition, DeviceError, Job, Submit, ThreadGroup, WriteError

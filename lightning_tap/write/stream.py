@@ -12,12 +12,12 @@ from torch import Tensor
 from lightning_tap.format import index
 from lightning_tap.format.names import Folders, StreamName, part_name
 from lightning_tap.format.parts import PartInfo, Shard
-from lightning_tap.sink import StreamSpec, stored_dtype
 from lightning_tap.tensors.values import PLAIN_TYPES, is_dense
 from lightning_tap.write.buffers import MemoryBudget
 from lightning_tap.write.copying import BufferSlice, CopySpec, Signature
 from lightning_tap.write.files import RunFiles
 from lightning_tap.write.part import PartWriter
+from lightning_tap.write.sink import StreamSpec, stored_dtype
 from lightning_tap.write.staging import FAILURES, Copy, Staging
 from lightning_tap.write.steps import StepLog, pack_entry
 from lightning_tap.write.threads import ThreadGroup

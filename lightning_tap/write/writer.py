@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tap._compat.locks import is_held
-from lightning_tap.bars import bar_if_slow
-from lightning_tap.cleanup import UndoStack
+from lightning_tap._compat.undo import UndoStack
 from lightning_tap.config.settings import RunSettings, Window
 from lightning_tap.errors import ConfigError, TapError, warn
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.index import Position
 from lightning_tap.format.markers import NAMES, Marker
 from lightning_tap.format.names import Folders, StreamName
-from lightning_tap.sink import Download, StreamSink, StreamSpec
+from lightning_tap.read.progress_bar import bar_if_slow
 from lightning_tap.store import open_store
 from lightning_tap.write.buffers import WINDOW_SHARE, HostBuffer, MemoryBudget
 from lightning_tap.write.commit import Committer, IdleDetector
@@ -32,6 +31,7 @@ from lightning_tap.write.flight.recorder import FlightRecorder
 from lightning_tap.write.groups import BulkAppender
 from lightning_tap.write.opening import AttemptInfo, ResumeInfo, open_attempt
 from lightning_tap.write.ranks import Ranks
+from lightning_tap.write.sink import Download, StreamSink, StreamSpec
 from lightning_tap.write.staging import DEVICE_FAILURE, FAILURES, Staging, device_error
 from lightning_tap.write.stats import Stats
 from lightning_tap.write.steps import Step, StepLog, Trigger

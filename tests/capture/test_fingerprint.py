@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_tap.capture import fingerprint as computing
-from lightning_tap.capture.fingerprint import fingerprint
+from lightning_tap.capture.reduce import fingerprint as computing
+from lightning_tap.capture.reduce.fingerprint import fingerprint
 
 
 def by_definition(sample):

@@ -11,7 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_tap import Recorder, open_run
-from lightning_tap.capture import moments, pieces, summaries, tensor_stats
+from lightning_tap.capture.reduce import moments, pieces, summaries
+from lightning_tap.capture.reduce import stats as tensor_stats
 from lightning_tap.format.summary_fields import SUMMARY_FIELDS
 from tests.support.stats import assert_moments, assert_stats
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_tap import ActivationTap, ConfigError, open_run
-from lightning_tap.callback.schema import schema
 from lightning_tap.demo import ByteModel
+from lightning_tap.taps.schema import schema
 from tests.support import models
 from tests.support.checks import ROOT, assert_same, assert_same_tree, run_python
 
@@ -114,7 +114,7 @@ def test_lightning_cli():
 
 def test_the_schema_is_up_to_date_and_takes_the_files():
     shipped = json.loads((CONFIGS / "schema.json").read_text())
-    assert shipped == schema(), "run: python -m lightning_tap.callback.schema > configs/schema.json"
+    assert shipped == schema(), "run: python -m lightning_tap.taps.schema > configs/schema.json"
     for name in TESTED:
         jsonschema.validate(yaml.safe_load((CONFIGS / f"{name}.yaml").read_text()), shipped)
 

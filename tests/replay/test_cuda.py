@@ -5,7 +5,8 @@ import threading
 import pytest
 import torch
 
-from lightning_tap import ReplayLoader, transfer
+from lightning_tap import ReplayLoader
+from lightning_tap.write import transfer
 from tests.support.checks import assert_same_tree
 
 pytestmark = pytest.mark.cuda

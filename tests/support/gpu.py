@@ -15,7 +15,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from lightning_tap import transfer
+from lightning_tap.write import transfer
 
 GARBAGE = 0xAB
 

@@ -16,7 +16,7 @@ from tests.support.storage import eventually
 
 ADAPTERS = tuple(
     f"lightning_tap.{name}"
-    for name in ("capture", "callback", "record", "huggingface", "_compat.patching", "cleanup")
+    for name in ("capture", "taps", "huggingface", "_compat.patching", "_compat.undo")
 )
 """The modules above the writer, whose own calls tests/write sweeps."""
 

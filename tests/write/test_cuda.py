@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap import DataSaver, Recorder, TapError, open_run, transfer
+from lightning_tap import DataSaver, Recorder, TapError, open_run
+from lightning_tap.write import transfer
 from tests.support import models
 from tests.support.checks import assert_same, run_python
 from tests.support.stats import assert_stats

@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap import DataSaver, Recorder, TapError, TapWarning, open_run, transfer
-from lightning_tap.write import staging, threads
+from lightning_tap import DataSaver, Recorder, TapError, TapWarning, open_run
+from lightning_tap.write import staging, threads, transfer
 from tests.support.checks import assert_same
 from tests.support.gpu import World, pretend_on
 from tests.support.steps import assert_whole, step_of

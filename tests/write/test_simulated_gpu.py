@@ -7,8 +7,8 @@ import warnings
 import pytest
 import torch
 
-from lightning_tap import ActivationTap, DataSaver, Recorder, TapError, open_run, transfer
-from lightning_tap.write import copying
+from lightning_tap import ActivationTap, DataSaver, Recorder, TapError, open_run
+from lightning_tap.write import copying, transfer
 from lightning_tap.write.staging import DeviceStager, PinnedBuffer, Staging
 from tests.support import gpu as simulated
 from tests.support import models

@@ -12,10 +12,10 @@ from lightning_tap.analysis.report import plots
 from lightning_tap.analysis.report.document import checked_target, document
 from lightning_tap.analysis.report.drawing import Picture
 from lightning_tap.analysis.report.survey import groups_of, survey, work_of
-from lightning_tap.bars import progress_bar
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import TapError
 from lightning_tap.read import html
+from lightning_tap.read.progress_bar import progress_bar
 from lightning_tap.read.reader import RunReader
 
 _MOST_EXPLAINED = 10

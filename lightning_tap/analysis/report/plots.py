@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from lightning_tap.analysis.measures import Source, Wanted
 from lightning_tap.analysis.report import drawing
 from lightning_tap.analysis.report.survey import Formula, Group, Survey, groups_of, survey, work_of
-from lightning_tap.bars import progress_bar
 from lightning_tap.config import values
 from lightning_tap.config.arguments import checked
 from lightning_tap.errors import ConfigError, DamageError, NotRecordedError, nearest
 from lightning_tap.format.names import glob_regex
 from lightning_tap.read.html import printable
+from lightning_tap.read.progress_bar import progress_bar
 from lightning_tap.read.reader import RunReader
 
 ALL_STEPS = range(sys.maxsize)

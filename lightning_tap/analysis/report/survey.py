@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_tap.analysis.measures import SUMS, Source, Wanted, measure
-from lightning_tap.bars import Advance
 from lightning_tap.errors import TapError
 from lightning_tap.format.names import natural_order
+from lightning_tap.read.progress_bar import Advance
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records
 

@@ -16,7 +16,7 @@ from lightning_tap.capture import schedule
 from lightning_tap.capture.dry_run.session import DryRunSession
 from lightning_tap.capture.dry_run.shapes import RecordShape
 from lightning_tap.capture.layers import ROOT
-from lightning_tap.capture.plan import ResolvedRule
+from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.settings import Window
 from lightning_tap.format.names import STRUCTURE, StreamName
 

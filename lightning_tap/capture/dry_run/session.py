@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_tap.capture.dry_run.shapes import ShapeRecorder
-from lightning_tap.capture.plan import Plan
+from lightning_tap.capture.optimizers import Optimization
 from lightning_tap.capture.progress import Progress
+from lightning_tap.capture.rules import Plan
 from lightning_tap.capture.session import Session
-from lightning_tap.capture.updates import Optimization
 from lightning_tap.config.settings import Rule
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import ConfigError

@@ -11,8 +11,8 @@ from torch import Tensor
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
 from lightning_tap.format.parts import Shard
-from lightning_tap.sink import StreamSink, StreamSpec, stored_dtype
 from lightning_tap.tensors.values import is_dense
+from lightning_tap.write.sink import StreamSink, StreamSpec, stored_dtype
 
 
 class RecordShape(NamedTuple):

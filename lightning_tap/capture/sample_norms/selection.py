@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from lightning_tap.capture.layers import ROOT, Layers
-from lightning_tap.capture.plan import ResolvedRule
+from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.format.names import IN_WINDOW, STRUCTURE
 
 KIND = "sample_grad_norm"

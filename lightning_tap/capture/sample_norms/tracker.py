@@ -18,21 +18,21 @@ from lightning_tap._compat import torch_api
 from lightning_tap._compat.autograd import checkpoint_region, in_backward, in_reentrant_checkpoint
 from lightning_tap._compat.modules import remove_hook
 from lightning_tap._compat.patching import never_compiled
+from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import graphs
 from lightning_tap.capture.gradients import GradientWatcher
 from lightning_tap.capture.hooks import Hook
 from lightning_tap.capture.layers import Layers
-from lightning_tap.capture.plan import ResolvedRule
 from lightning_tap.capture.router import StreamRouter, is_device_failure
+from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.capture.sample_norms.backward import BackwardPass
 from lightning_tap.capture.sample_norms.layer_types import PARAMETERS, LayerType, layer_type
 from lightning_tap.capture.sample_norms.selection import KIND, Selected, owners_of, select
 from lightning_tap.capture.scaling import LossScale
-from lightning_tap.cleanup import UndoStack
 from lightning_tap.errors import TapError, TapWarning, warn
-from lightning_tap.sink import Download, RecordSink
 from lightning_tap.tensors import nesting
 from lightning_tap.tensors.values import UnstorableError, is_dense
+from lightning_tap.write.sink import Download, RecordSink
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LAZY_BATCH_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)

@@ -2,9 +2,9 @@
 
 import math
 
-from lightning_tap.sink import Download
 from lightning_tap.write.flight.buffers import BufferedStep
 from lightning_tap.write.flight.spikes import SpikeDetector
+from lightning_tap.write.sink import Download
 
 SPIKE = "loss spike"
 

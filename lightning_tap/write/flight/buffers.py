@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from lightning_tap.config.settings import Window
 from lightning_tap.format.index import Position
-from lightning_tap.sink import Download
 from lightning_tap.write.buffers import HostBuffer
 from lightning_tap.write.copying import BufferedTensor, BufferSlice, Signature
+from lightning_tap.write.sink import Download
 from lightning_tap.write.stream import StreamWriter
 
 ALIGNMENT = 16  # no element may lie across two buffers

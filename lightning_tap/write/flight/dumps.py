@@ -13,10 +13,10 @@ import torch
 
 from lightning_tap.config.settings import Window
 from lightning_tap.format.names import StreamName
-from lightning_tap.sink import StreamSpec
 from lightning_tap.write.buffers import MemoryBudget
 from lightning_tap.write.flight.alarm import SPIKE, Alarm
 from lightning_tap.write.flight.buffers import BufferedStep, StepBuffer
+from lightning_tap.write.sink import StreamSpec
 from lightning_tap.write.staging import STALLED, Staging
 from lightning_tap.write.steps import Step, StepLog
 from lightning_tap.write.stream import PartFactory, StreamWriter

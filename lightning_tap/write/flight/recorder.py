@@ -10,12 +10,12 @@ from lightning_tap.config.settings import Window
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
 from lightning_tap.format.parts import Shard
-from lightning_tap.sink import Download, StreamSpec, stored_dtype
 from lightning_tap.tensors.values import is_dense
 from lightning_tap.write.buffers import WINDOW_SHARE, HostBuffer, power_of_two
 from lightning_tap.write.copying import BufferedTensor, CopySpec, Signature
 from lightning_tap.write.flight.buffers import ALIGNMENT, BufferedRecord, BufferedStep, StepBuffer
 from lightning_tap.write.flight.dumps import Dumps
+from lightning_tap.write.sink import Download, StreamSpec, stored_dtype
 from lightning_tap.write.staging import FAILURES, Staging
 from lightning_tap.write.steps import StepLog
 from lightning_tap.write.stream import OnFailure, StreamWriter

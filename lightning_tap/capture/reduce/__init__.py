@@ -1,0 +1,1 @@
+"""Reducing a tensor before it is stored."""

@@ -1,0 +1,1 @@
+"""Running recorded training steps again, and restoring the state of a step."""

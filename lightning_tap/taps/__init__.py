@@ -1,0 +1,1 @@
+"""When to record: the callbacks for trainers, `Recorder` and `DataSaver`."""
