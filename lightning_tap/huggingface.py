@@ -14,7 +14,7 @@ from lightning_tap._compat.transformers_api import calling_trainer
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.optimizers import Optimization
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import Plan
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.config.keys import TapKeys
 from lightning_tap.errors import warn
 from lightning_tap.format.index import Position
@@ -164,10 +164,10 @@ class TapCallback(BaseTap, transformers.TrainerCallback):
     def _open(self, stages: tuple[str, ...], resumed: Progress | None = None) -> None:
         trainer, settings, ranks = self._trainer, self._settings, Ranks.detect()
         self._stages, self._in_loop = stages, True
-        plan = Plan(trainer.model, settings.rules, stages[:1], ranks.rank, ranks.world_size)
-        if not plan.holds_in(stages):
+        rule_set = RuleSet(trainer.model, settings.rules, stages[:1], ranks.rank, ranks.world_size)
+        if not rule_set.holds_in(stages):
             return
-        plan.refuse_hidden_kinds(trainer.model_wrapped)
+        rule_set.refuse_hidden_kinds(trainer.model_wrapped)
         progress, resuming = resumed or self._progress, bool(resumed)
         if "train" in stages:
             resuming = resuming or (not progress.run_id and was_requeued())
@@ -175,7 +175,7 @@ class TapCallback(BaseTap, transformers.TrainerCallback):
         path = settings.path or default_path(trainer.args.output_dir, settings, progress, ranks)
         resume_from = resume_info(progress, resuming, self._new_id)
         self._recording = Recording(
-            path, settings, plan, ranks, progress, resume_from, stages, self._log
+            path, settings, rule_set, ranks, progress, resume_from, stages, self._log
         )
         self._progress = progress
         try:

@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_tap.capture import schedule
 from lightning_tap.capture.layers import ROOT, Layers
-from lightning_tap.capture.rules import ActiveRules, Plan, ResolvedRule, is_frozen
+from lightning_tap.capture.rules import ActiveRules, ResolvedRule, RuleSet, is_frozen
 from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, TRAINING_KINDS
 from lightning_tap.errors import warn
 from lightning_tap.format.names import StreamName
@@ -36,8 +36,8 @@ _NEVER_CALLED = (
 class Coverage:
     """Tracks which rules were due and which streams were opened, and warns of missing ones."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, rule_set: RuleSet) -> None:
+        self._rule_set = rule_set
         self._steps: dict[tuple[str, int], ActiveRules] = {}
         self._streams: list[tuple[StreamSink, ResolvedRule | None]] = []
         self._skip_reasons: dict[StreamName, str] = {}
@@ -99,7 +99,7 @@ class Coverage:
         """Yield each selected stream, with the likeliest reason for it to have no record."""
         ran = {stage for stage, _ in self._steps}
         was_due = {(s, rule) for (s, _), active in self._steps.items() for rule in active.rules}
-        for rule in self._plan.rules:
+        for rule in self._rule_set.rules:
             if not rule.on_this_rank:
                 continue
             for stage in rule.stages:
@@ -134,7 +134,7 @@ class Coverage:
     def _parameters(self, rule: ResolvedRule) -> dict[object, str]:
         """Return the parameters in a rule's layers, each with its first name."""
         first_names: dict[object, str] = {}
-        for name, parameter in self._plan.layers.parameters():
+        for name, parameter in self._rule_set.layers.parameters():
             if rule.selection.covers(name):
                 first_names.setdefault(parameter, name)
         return first_names
@@ -142,7 +142,7 @@ class Coverage:
     def _attention_hint(self, stream: StreamName) -> str:
         """Say how to get attention weights, if that is what a stream without records was for."""
         layer, _, path = stream.name.partition("@")
-        module = self._plan.layers.by_name.get("" if layer == ROOT else layer)
+        module = self._rule_set.layers.by_name.get("" if layer == ROOT else layer)
         is_second = path == "1" and "Attention" in type(module).__name__
         if not (stream.kind.startswith("output") and (is_second or "attentions" in path)):
             return ""
@@ -170,9 +170,11 @@ class Coverage:
         return [name for p, name in named.items() if not is_frozen(p)] or [*named.values()] or ["*"]
 
     def _warn_of_replaced_layers(self) -> None:
-        plan, now = self._plan, Layers(self._plan.layers.root).by_name
-        hooked = dict.fromkeys(name for r in plan.rules if r.on_this_rank for name in r.hooked)
-        gone = [name for name in hooked if name != ROOT and now.get(name) is not plan.module(name)]
+        rule_set, now = self._rule_set, Layers(self._rule_set.layers.root).by_name
+        hooked = dict.fromkeys(name for r in rule_set.rules if r.on_this_rank for name in r.hooked)
+        gone = [
+            name for name in hooked if name != ROOT and now.get(name) is not rule_set.module(name)
+        ]
         if gone:
             more = f" (and {len(gone) - 1} more)" if len(gone) > 1 else ""
             warn(

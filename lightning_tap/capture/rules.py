@@ -120,7 +120,7 @@ class ActiveRules:
 NO_RULES = ActiveRules((), {}, {})
 
 
-class Plan:
+class RuleSet:
     """Checks the rules against a model, before anything is opened."""
 
     def __init__(

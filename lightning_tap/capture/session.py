@@ -27,7 +27,7 @@ from lightning_tap.capture.optimizers import (
 )
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.router import StreamRouter
-from lightning_tap.capture.rules import NO_RULES, Plan, index_rules
+from lightning_tap.capture.rules import NO_RULES, RuleSet, index_rules
 from lightning_tap.capture.sample_ids import SampleIdRecorder
 from lightning_tap.capture.sample_norms.tracker import SampleNorms
 from lightning_tap.capture.scaling import LossScale, left_in_gradients
@@ -52,7 +52,7 @@ class Session:
 
     def __init__(
         self,
-        plan: Plan,
+        rule_set: RuleSet,
         sink: RecordSink,
         progress: Progress,
         stages: Sequence[str],
@@ -63,23 +63,25 @@ class Session:
         self.in_step = False
         self.save_handle: Tensor | None = None
         """The handle by which a compiled graph finds this session, to save a user's tensors."""
-        self.coverage = Coverage(plan)
-        self._plan, self._sink, self._progress, self._stages = plan, sink, progress, stages
+        self.coverage = Coverage(rule_set)
+        self._rule_set, self._sink, self._progress, self._stages = rule_set, sink, progress, stages
         self._logs = LogQueue(sink, name, log)
         self._router = router = StreamRouter(sink, self.coverage, self._logs)
         self._scale = LossScale(router)
-        self.activations = Activations(router, self.coverage, self._scale, "custom" in plan.kinds)
-        self._states = States(plan.layers, router, self.coverage)
+        self.activations = Activations(
+            router, self.coverage, self._scale, "custom" in rule_set.kinds
+        )
+        self._states = States(rule_set.layers, router, self.coverage)
         self._changes = WeightChanges(self._states, router)
-        self._norms = SampleNorms(plan.layers, router, sink, self._scale)
+        self._norms = SampleNorms(rule_set.layers, router, sink, self._scale)
         self._ids = None if sample_id is None else SampleIdRecorder(sample_id, router)
-        self._id_stages = {stage for rule in plan.rules for stage in rule.stages} or {"train"}
+        self._id_stages = {stage for rule in rule_set.rules for stage in rule.stages} or {"train"}
         self._updates: UpdateWatcher | None = None
         self._unstepped = UnsteppedGradients(self._scale, self._wanted, self._record_gradients)
         self._probe: WeightProbe | None = None
         self._precision = PrecisionWatcher(sink)
         self._undo = UndoStack()
-        windowed = [rule for rule in plan.rules if rule.settings.window and rule.on_this_rank]
+        windowed = [rule for rule in rule_set.rules if rule.settings.window and rule.on_this_rank]
         self._window_stages = {stage for rule in windowed for stage in rule.stages}
         self._begun_stages: set[str] = set()
         self._counts_steps = self._watches_backward = False
@@ -100,19 +102,19 @@ class Session:
 
     def attach(self) -> None:
         """Hook the model."""
-        plan, undo = self._plan, self._undo
-        here = [r for r in plan.rules if r.on_this_rank and set(r.stages) & set(self._stages)]
+        rule_set, undo = self._rule_set, self._undo
+        here = [r for r in rule_set.rules if r.on_this_rank and set(r.stages) & set(self._stages)]
         by_layer = index_rules(here).by_layer
         undo.push(self.activations.end_step)
         undo.push(self._precision.end_step)
         self.save_handle = compiled.register(undo, self.activations)
         for layer, kinds in by_layer.items():
-            hooks.hook_layer(undo, self.activations, layer, plan.module(layer), kinds)
+            hooks.hook_layer(undo, self.activations, layer, rule_set.module(layer), kinds)
         if norm_rules := index_rules(here).by_kind.get("sample_grad_norm"):
             self._norms.attach(undo, norm_rules)
         if by_layer:
             compiled.forget_graphs()
-        if plan.kinds & _ACTIVATION_GRADIENTS:
+        if rule_set.kinds & _ACTIVATION_GRADIENTS:
             self._watch_backward()
         else:  # for save(grad=True), which in compiled code can't ask for it
             with suppress(CompatibilityError):
@@ -133,7 +135,7 @@ class Session:
             own_loop: Nothing will call `before_update`, so the optimizers must be watched.
             counts_updates: In such a loop, nothing will call `set_count` either.
         """
-        undo, kinds = self._undo, self._plan.kinds
+        undo, kinds = self._undo, self._rule_set.kinds
         optimizers = [without_forwarders(optimizer) for optimizer in given.optimizers]
         scaler_class = type(given.scaler) if given.scaler else GradScaler
         self._scale.watch(undo, scaler_class)  # whatever the kinds, since `save` may want gradients
@@ -184,13 +186,13 @@ class Session:
         sink, count = self._sink, self.count(stage)
         if stage not in self._begun_stages:
             self._begun_stages.add(stage)
-            sink.expect_streams(self._plan.stream_count(self._stages, self._begun_stages))
-            self._precision.begin_step(self._plan.layers.root)
+            sink.expect_streams(self._rule_set.stream_count(self._stages, self._begun_stages))
+            self._precision.begin_step(self._rule_set.layers.root)
         self.set_count("train", self._next_update)
         self._step = sink.next_step(stage)
         sink.begin_step(stage, self._step, position, stage in self._window_stages)
         self._router.stage = stage
-        self._active = self._plan.active(stage, count, batch_idx) if sink.is_open else NO_RULES
+        self._active = self._rule_set.active(stage, count, batch_idx) if sink.is_open else NO_RULES
         self.coverage.note_step(stage, self._active)
         self._losses.clear()
         self._states.begin_step()
@@ -222,7 +224,7 @@ class Session:
             if given.optimizers:
                 for rules in active.structures("optimizer"):
                     self._states.record_optimization(rules, given)
-            batches.record_generators(self._router, active, self._plan.layers)
+            batches.record_generators(self._router, active, self._rule_set.layers)
 
     def record_loss(self, loss: Any) -> None:
         """Record a loss. LBFGS gives several in a step."""
@@ -237,7 +239,7 @@ class Session:
 
     def trigger(self, reason: str) -> None:
         """Have the flight recorder write the steps around the latest."""
-        if not any(rule.settings.window for rule in self._plan.rules):
+        if not any(rule.settings.window for rule in self._rule_set.rules):
             raise ConfigError(
                 "trigger() needs a flight recorder: add window: {before: 8} to a rule"
             )
@@ -250,7 +252,7 @@ class Session:
         """Record a value of the user's, and with `grad` the gradients of its tensors."""
         if not isinstance(name, str):
             raise ConfigError(f"save takes a name first, not {name!r:.40}: write save('x', x)")
-        if "custom" in self._active.by_kind or "custom" not in self._plan.kinds:
+        if "custom" in self._active.by_kind or "custom" not in self._rule_set.kinds:
             if grad:
                 self._watch_backward()
             for path, leaf in nesting.leaves(value, name):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_tap.capture.dry_run.preview import Preview, preview
-from lightning_tap.capture.dry_run.session import DryRunSession, on_a_copy, run_forward, stages_of
+from lightning_tap.capture.dry_run.rehearsal import DryRunSession, on_a_copy, run_forward, stages_of
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import ConfigError, TapError, TapWarning
 from lightning_tap.write.flight.recorder import memory_for

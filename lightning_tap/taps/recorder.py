@@ -15,7 +15,7 @@ from lightning_tap.capture.dry_run.preview import Preview
 from lightning_tap.capture.logs import LogFunction
 from lightning_tap.capture.optimizers import Optimization
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import Plan
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.config.arguments import several
 from lightning_tap.config.keys import OneOrMoreNames, OneOrMoreReductions, TapKeys, given_settings
 from lightning_tap.config.settings import TapSettings, tap_settings
@@ -132,15 +132,15 @@ class Recorder:
             raise ConfigError("path is missing: write Recorder(model, 'run.zarr', ...)")
         self._given = Optimization(tuple(several(optimizers)), several(schedulers), scaler)
         group = Ranks.detect() if distributed else Ranks()
-        plan = Plan(model, checked.rules, STAGES, group.rank, group.world_size)
-        plan.refuse_hidden_kinds(model)
+        rule_set = RuleSet(model, checked.rules, STAGES, group.rank, group.world_size)
+        rule_set.refuse_hidden_kinds(model)
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._given.optimizers):
             raise ConfigError(f"optimizers={optimizers!r:.60}: give a list of torch optimizers")
         if not self._given.optimizers:
             _refuse_kinds_of_optimizers(checked)
         resume_from = resume_info(progress, resume is not None, new_run_id())
         self._recording = Recording(
-            path, checked, plan, group, progress, resume_from, STAGES, log or None
+            path, checked, rule_set, group, progress, resume_from, STAGES, log or None
         )
         self._session = self._recording.session
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from lightning_tap.capture.logs import LogFunction
 from lightning_tap.capture.optimizers import Optimization
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import Plan
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.config.values import STAGES
@@ -64,18 +64,18 @@ class Recording:
         self,
         path: str,
         settings: TapSettings,
-        plan: Plan,
+        rule_set: RuleSet,
         ranks: Ranks,
         progress: Progress,
         resume: ResumeInfo,
         stages: Sequence[str],
         log: LogFunction | None,
     ) -> None:
-        self.writer = Writer(path, settings, ranks, resume, plan.windows())
+        self.writer = Writer(path, settings, ranks, resume, rule_set.windows())
         self.session = Session(
-            plan, self.writer, progress, stages, settings.sample_id, settings.name, log
+            rule_set, self.writer, progress, stages, settings.sample_id, settings.name, log
         )
-        self._plan, self._progress, self._stages = plan, progress, stages
+        self._rule_set, self._progress, self._stages = rule_set, progress, stages
         self._has_other_ranks = ranks.world_size > 1
         self._first_update = self.session.count("train")
         self._projections = list(_PROJECT_AFTER_UPDATES)
@@ -143,7 +143,7 @@ class Recording:
     def _print_start(self) -> None:
         attempt = f" (attempt {self._progress.attempt})" if self._progress.attempt else ""
         lines = [f"lightning-tap: recording to {self.writer.path}{attempt}"]
-        for rule in self._plan.rules:
+        for rule in self._rule_set.rules:
             if not (stages := [stage for stage in rule.stages if stage in self._stages]):
                 continue
             what, names = ", ".join(rule.settings.record), rule.layer_names

@@ -13,7 +13,7 @@ from rich.table import Table
 from torch import nn
 
 from lightning_tap.capture import schedule
-from lightning_tap.capture.dry_run.session import DryRunSession
+from lightning_tap.capture.dry_run.rehearsal import DryRunSession
 from lightning_tap.capture.dry_run.shapes import RecordShape
 from lightning_tap.capture.layers import ROOT
 from lightning_tap.capture.rules import ResolvedRule
@@ -131,7 +131,7 @@ def preview(
     notes: Sequence[str],
 ) -> Preview:
     """Sum up a dry run. `memory_for` says what windows need, from the bytes of a step in each."""
-    if not (rules := dry_run.plan.rules):
+    if not (rules := dry_run.rule_set.rules):
         return Preview((), _layers(dry_run), 0, steps, 0, tuple(notes))
     sizes: dict[StreamName, int] = {}
     rules_of: dict[StreamName, list[ResolvedRule]] = defaultdict(list)
@@ -164,7 +164,7 @@ def _copied_for_updates(dry_run: DryRunSession) -> int:
     """Count the bytes of the parameters that the kind `update` has a record of."""
     streams = [name for sink in dry_run.sinks for name in sink.records if name.kind == "update"]
     names = {stream.name.partition("@")[0] for stream in streams}
-    return sum(p.nbytes for name, p in dry_run.plan.layers.parameters() if name in names)
+    return sum(p.nbytes for name, p in dry_run.rule_set.layers.parameters() if name in names)
 
 
 def _times_due(rules: Sequence[ResolvedRule], steps: int) -> int:
@@ -178,7 +178,7 @@ def _times_due(rules: Sequence[ResolvedRule], steps: int) -> int:
 
 
 def _rule(dry_run: DryRunSession, rule: ResolvedRule) -> RulePreview:
-    index = dry_run.plan.rules.index(rule)
+    index = dry_run.rule_set.rules.index(rule)
     paths = dry_run.sessions[index].activations.paths
 
     def stream(name: StreamName, records: list[RecordShape]) -> StreamPreview:
@@ -206,7 +206,7 @@ def _layers(dry_run: DryRunSession) -> tuple[LayerPreview, ...]:
         shape = records[0].shape if records else None
         return LayerPreview(name, type(module).__name__, count, shape)
 
-    return tuple(layer(n or ROOT, module) for n, module in dry_run.plan.layers.by_name.items())
+    return tuple(layer(n or ROOT, module) for n, module in dry_run.rule_set.layers.by_name.items())
 
 
 def _layer_table(layers: Sequence[LayerPreview]) -> Table:

@@ -7,7 +7,7 @@ from lightning_tap._compat import lightning_api
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import Plan
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import warn
 from lightning_tap.format.index import UNKNOWN, Position
@@ -33,18 +33,18 @@ class TrainerCall:
         self,
         trainer: Any,
         tap: object,
-        plan: Plan,
+        rule_set: RuleSet,
         settings: TapSettings,
         progress: Progress,
         resume: ResumeInfo,
     ) -> None:
         self._trainer, self._tap = trainer, tap
-        self._plan = plan
+        self._rule_set = rule_set
         self._stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
         path = trainers.run_path(trainer, settings, progress)
         ranks = trainers.ranks(trainer)
         self.recording = Recording(
-            path, settings, plan, ranks, progress, resume, self._stages, self._log
+            path, settings, rule_set, ranks, progress, resume, self._stages, self._log
         )
         self.session = self.recording.session
         self._metrics = Metrics(trainer, settings.name, self.recording.writer)
@@ -72,7 +72,7 @@ class TrainerCall:
             method = trainers.STEP_METHODS[stage]
             patch_method(self._undo, trainer.strategy, method, self._around_step)
         lightning_api.patch_callback_hooks(self._undo, self._around_callbacks)
-        if not trainer.loggers and any(rule.settings.log for rule in self._plan.rules):
+        if not trainer.loggers and any(rule.settings.log for rule in self._rule_set.rules):
             warn("log: true has no effect, since the Trainer has no logger: give it one")
 
     def _around_callbacks(
@@ -114,7 +114,7 @@ class TrainerCall:
             return
         if stage not in self._started:
             self._started.add(stage)
-            trainers.warn_of_shuffling(trainer, self._plan, stage)
+            trainers.warn_of_shuffling(trainer, self._rule_set, stage)
             if stage == "train":
                 self._total_updates = trainers.total_updates(trainer)
         session.end_step()  # a module can skip the rest of an epoch, and on_train_batch_end with it

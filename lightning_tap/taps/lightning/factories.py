@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_tap.errors import ConfigError
-from lightning_tap.taps.lightning.dry_run import package_of
+from lightning_tap.taps.lightning.plan import package_of
 
 
 def model_and_batch(model_name: str, batch_name: str | None) -> tuple[nn.Module, Any]:

@@ -8,7 +8,7 @@ import lightning.pytorch
 import torch
 
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import Plan
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.config.values import (
     CastName,
     CompressionName,
@@ -23,7 +23,7 @@ from lightning_tap.store import resolve_path
 from lightning_tap.taps.base import BaseTap
 from lightning_tap.taps.lightning import trainers
 from lightning_tap.taps.lightning.call import TrainerCall
-from lightning_tap.taps.lightning.dry_run import TrainerDryRun
+from lightning_tap.taps.lightning.plan import TrainerDryRun
 from lightning_tap.taps.recording import resume_info
 
 if TYPE_CHECKING:
@@ -196,16 +196,16 @@ class ActivationTap(BaseTap, _Callback):
         self._in_loop = True
         stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
         rules = self._settings.rules
-        plan = Plan(pl_module, rules, stages[:1], trainer.global_rank, trainer.world_size)
-        if not plan.holds_in(stages):
+        rule_set = RuleSet(pl_module, rules, stages[:1], trainer.global_rank, trainer.world_size)
+        if not rule_set.holds_in(stages):
             return
-        plan.refuse_hidden_kinds(pl_module, trainer.strategy)
+        rule_set.refuse_hidden_kinds(pl_module, trainer.strategy)
         if path := self._settings.path:  # resolved now, so that a later chdir changes nothing
             self._settings = self._settings.model_copy(update={"path": resolve_path(path)})
         progress, resuming = trainers.starting_point(trainer, self._progress, self._loaded)
         resume_from = resume_info(progress, resuming, self._new_id)
         # If opening raises, the trainer calls on_exception, which undoes what was done by then.
-        self._call = TrainerCall(trainer, self, plan, self._settings, progress, resume_from)
+        self._call = TrainerCall(trainer, self, rule_set, self._settings, progress, resume_from)
         self._recording, self._progress = self._call.recording, progress
         self._call.open()
         self._handle = self._call.session.save_handle

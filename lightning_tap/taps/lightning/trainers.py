@@ -11,7 +11,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 from lightning_tap._compat.lightning_api import batches_done, real_optimizers
 from lightning_tap.capture.optimizers import Optimization
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import Plan
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import warn
 from lightning_tap.taps.recording import default_path, was_requeued
@@ -111,9 +111,9 @@ def run_path(trainer: Any, settings: TapSettings, progress: Progress) -> str:
     return default_path(folder, settings, progress, ranks(trainer))
 
 
-def warn_of_shuffling(trainer: Any, plan: Plan, stage: str) -> None:
+def warn_of_shuffling(trainer: Any, rule_set: RuleSet, stage: str) -> None:
     """Warn if a rule wants the same first batches each time, from a loader that shuffles."""
-    if not any(stage in rule.stages and rule.settings.first_batches for rule in plan.rules):
+    if not any(stage in rule.stages and rule.settings.first_batches for rule in rule_set.rules):
         return
     given = (
         trainer.train_dataloader if stage == "train" else getattr(trainer, f"{stage}_dataloaders")

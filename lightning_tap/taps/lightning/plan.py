@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_tap.capture.dry_run.session import STEPS, stages_of
+from lightning_tap.capture.dry_run.rehearsal import STEPS, stages_of
 from lightning_tap.taps.lightning import trainers
 from lightning_tap.taps.plan import DryRun, DryRunMethod
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_tap.capture.dry_run.shapes import ShapeRecorder
 from lightning_tap.capture.optimizers import Optimization
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import Plan
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
 from lightning_tap.config.settings import Rule
 from lightning_tap.config.values import STAGES
@@ -38,16 +38,16 @@ class DryRunSession:
 
     def __init__(self, model: nn.Module, rules: Sequence[Rule]) -> None:
         world_size = 1 + max((rank for rule in rules for rank in rule.ranks or ()), default=0)
-        self.plan = Plan(model, rules, ("train",), 0, world_size)
+        self.rule_set = RuleSet(model, rules, ("train",), 0, world_size)
         self.sessions: list[Session] = []
         self.sinks: list[ShapeRecorder] = []
         self._given = Optimization()
-        for rule in self.plan.rules or Plan(model, [EVERY_LAYER], ("train",), 0, 1).rules:
+        for rule in self.rule_set.rules or RuleSet(model, [EVERY_LAYER], ("train",), 0, 1).rules:
             always = rule.settings.model_copy(update={**_ALWAYS, "every": 1, "start": 0})
-            plan = Plan(model, [always], ("train",), 0, 1)
-            plan.rules = [replace(plan.rules[0], hooked=rule.hooked, stages=rule.stages)]
+            rule_set = RuleSet(model, [always], ("train",), 0, 1)
+            rule_set.rules = [replace(rule_set.rules[0], hooked=rule.hooked, stages=rule.stages)]
             self.sinks.append(ShapeRecorder())
-            self.sessions.append(Session(plan, self.sinks[-1], Progress(), STAGES))
+            self.sessions.append(Session(rule_set, self.sinks[-1], Progress(), STAGES))
 
     def attach(self) -> None:
         """Hook the model."""
@@ -69,7 +69,9 @@ class DryRunSession:
     def save(self, name: str, value: Any, grad: bool) -> None:
         """Take a value of the user's. With no rule for `custom`, the last rule shows it."""
         sessions = [
-            self.sessions[i] for i, r in enumerate(self.plan.rules) if "custom" in r.settings.record
+            self.sessions[i]
+            for i, r in enumerate(self.rule_set.rules)
+            if "custom" in r.settings.record
         ]
         for session in sessions or self.sessions[-1:]:
             if session.in_step:
