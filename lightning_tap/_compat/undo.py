@@ -1,34 +1,25 @@
-"""Undoing what was set up, also when Ctrl-C or a signal arrives in the middle of it."""
+"""Undoing hooks, patches, threads and locks."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+
+from lightning_tap._compat.signals import signals_held
 
 
 class UndoStack:
-    """Like `ExitStack`, but an action that an exception interrupts is run once more.
+    """An `ExitStack` that holds signals back while it closes.
 
-    So each action must be safe to repeat. Push it before acquiring what it releases, since an
-    interrupt can come between any two calls.
+    Hold them back as well while you acquire something and push what releases it.
     """
 
     def __init__(self) -> None:
-        self._actions: list[Callable[[], object]] = []
+        self._actions = ExitStack()
 
     def push(self, action: Callable[[], object]) -> None:
         """Add an action, which will run before those that were added earlier."""
-        self._actions.append(action)
+        self._actions.callback(action)
 
     def close(self) -> None:
-        """Run all actions, and then raise the first exception that any of them met."""
-        first_error, failed = None, None
-        while self._actions:
-            action = self._actions[-1]
-            try:
-                action()
-            except BaseException as error:
-                first_error = first_error or error
-                if action is not failed:
-                    failed = action
-                    continue
-            del self._actions[-1:]
-        if first_error:
-            raise first_error
+        """Run all actions, even if some of them raise."""
+        with signals_held():
+            self._actions.close()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap.write.flight.spikes import SpikeDetector
+from lightning_tap.read.spikes import SpikeDetector
 
 
 def spikes(losses, deviations=10.0):

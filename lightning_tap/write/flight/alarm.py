@@ -2,8 +2,8 @@
 
 import math
 
+from lightning_tap.read.spikes import SpikeDetector
 from lightning_tap.write.flight.buffers import BufferedStep
-from lightning_tap.write.flight.spikes import SpikeDetector
 from lightning_tap.write.sink import Download
 
 SPIKE = "loss spike"

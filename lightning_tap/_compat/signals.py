@@ -1,0 +1,78 @@
+"""Delaying Python's signal handlers, which can otherwise raise between any two calls.
+
+Blocking a signal would not do: it would go to another thread, and Python would still run its
+handler on the main thread. So the handlers themselves are replaced for a while.
+"""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+_handlers: dict[int, Any] = {}
+"""The handlers that `_delay` stands in for."""
+_waiting: dict[int, Any] = {}
+"""The signals that have arrived, each with the handler that it had then."""
+_is_holding = False
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Run the handlers of Ctrl-C, SIGTERM and a scheduler's signals only after the block.
+
+    A signal that arrives a second time is handled at once, so a block that hangs can be left.
+    """
+    global _is_holding
+    if _is_holding or not in_main_thread():
+        yield
+        return
+    try:
+        _is_holding = True
+        for number in _SIGNALS:
+            if callable(handler := get_handler(number)):
+                set_handler(number, handler)
+        yield
+    finally:
+        _is_holding = False
+        with ExitStack() as deliveries:  # each handler runs, even if an earlier one raises
+            while _waiting:
+                number, handler = _waiting.popitem()
+                deliveries.callback(handler, number, None)
+            for number in _SIGNALS:
+                if signal.getsignal(number) is _delay:
+                    signal.signal(number, _handlers[number])
+
+
+def is_signal_waiting() -> bool:
+    """Say whether a signal has arrived and is being held."""
+    return bool(_waiting)
+
+
+def get_handler(number: int) -> Any:
+    """As `signal.getsignal`, but also while signals are held."""
+    handler = signal.getsignal(number)
+    return _handlers[number] if handler is _delay else handler
+
+
+def set_handler(number: int, handler: Any) -> None:
+    """As `signal.signal`, but also while signals are held."""
+    if _is_holding and callable(handler):
+        _handlers[number], handler = handler, _delay
+    signal.signal(number, handler)
+
+
+def in_main_thread() -> bool:
+    """Say whether this is the only thread that runs and installs signal handlers."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def _delay(number: int, frame: FrameType | None) -> None:
+    if _is_holding and number not in _waiting:
+        _waiting[number] = _handlers[number]
+    else:
+        _waiting.pop(number, _handlers[number])(number, frame)
