@@ -20,7 +20,7 @@ import transformers
 import lightning_tap
 from lightning_tap import ActivationTap, ConfigError, DataSaver, Recorder, open_run
 from lightning_tap.analysis.nonfinite import NonFinite
-from lightning_tap.analysis.report.plots import PLOTS
+from lightning_tap.analysis.report.catalog import PLOTS
 from lightning_tap.capture.dry_run.preview import LayerPreview, Preview, RulePreview, StreamPreview
 from lightning_tap.comparison.pairing import Unpaired
 from lightning_tap.comparison.result import Comparison, Divergence

@@ -3,7 +3,6 @@
 Positions are computed in inches. A layout engine would take minutes over thousands of names.
 """
 
-import copy
 import io
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,23 +13,23 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogFormatter, LogLocator, MaxNLocator
 from numpy.typing import NDArray
 
+from lightning_tap.analysis.report.scales import GRAY, INK, RED, ZERO, Scale, curve_scale, scale_of
 from lightning_tap.analysis.report.survey import Survey
 from lightning_tap.read.html import printable
 
-_RED, _GREY, _INK = "#d7263d", "#eceef1", "#30343b"
+_FRAME = "#b8bdc6"
 _POINTS = 8
 _LETTER = 0.602 * _POINTS / 72  # in a monospaced font
 _WIDTH, _LEAST_LEFT, _RIGHT, _BOTTOM, _ROW = 7.2, 2.2, 0.3, 0.45, 0.17
-_REACH = 30  # how many times the usual value a scale goes to
-_DOTTED: Any = {"color": _INK, "linestyle": ":", "linewidth": 1}
-_CROSS: Any = {"color": _RED, "linestyle": "", "marker": "x", "markersize": 4}
+_DOTTED: Any = {"color": INK, "linestyle": ":", "linewidth": 1}
+_CROSS: Any = {"color": RED, "linestyle": "", "marker": "x", "markersize": 4}
 _SVG_METADATA = ("Creator", "Date", "Format", "Type")
 _TALL = 25  # rows from which on the steps are shown at the top too
 
@@ -56,7 +55,7 @@ class Picture(Figure):
             title,
             va="top",
             weight="bold",
-            color=_INK,
+            color=INK,
             parse_math=False,
         )
 
@@ -89,18 +88,18 @@ def curves(found: Survey, cells: Cells, triggers: Sequence[int]) -> Picture:
         legend = axes.legend(axes.lines, map(printable, cells.rows), fontsize=_POINTS)
         for text in legend.get_texts():
             text.set_parse_math(False)
-    finite = cells.values[np.isfinite(cells.values)]
-    if len(finite) and finite.min() > 0 and finite.max() > 30 * finite.min():
+    is_log, limits = curve_scale(cells.values)
+    if is_log:
         axes.set_yscale("log")
-        if finite.max() > (top := _REACH**2 * max(np.median(finite), finite[0])):
-            axes.set_ylim(finite.min() / 2, top)  # a blow-up leaves the picture
+        if limits:
+            axes.set_ylim(limits)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     if len(bad := cells.steps[cells.bad.any(axis=0)]):
         axes.plot(bad, np.full(len(bad), 0.97), transform=axes.get_xaxis_transform(), **_CROSS)
     axes.set_xlim(found.steps[0] - 0.5, found.last_step + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.ticklabel_format(axis="x", style="plain", useOffset=False)
-    axes.grid(color=_GREY)
+    axes.grid(color=GRAY)
     _finish(axes, found, marked := [s for s in triggers if found.steps[0] <= s <= found.last_step])
     keys = []
     if len(bad):
@@ -115,7 +114,7 @@ def heat_maps(
     found: Survey, cells: Cells, triggers: Sequence[int], label: str, is_share: bool, most_rows: int
 ) -> Iterator[Picture]:
     """Draw a line of cells for each row, in pictures of `most_rows` that share one scale."""
-    scale = _scale(cells.values, is_share)
+    scale = scale_of(cells.values, is_share)
     names = list(map(printable, cells.rows))
     left = max(_LEAST_LEFT, _LETTER * max(map(len, names)) + 0.25)
     for first in range(0, len(names), most_rows):
@@ -124,44 +123,31 @@ def heat_maps(
         yield _heat_map(found, some, triggers, label, is_share, scale, left)
 
 
-class _Scale(NamedTuple):
-    """The scale of the colours, and the ends of it that some values pass."""
-
-    norm: Normalize
-    passed: str = "neither"
-    limits: tuple[float, float] | None = None
-    """For a logarithmic scale, what values are clipped to."""
-
-
 def _heat_map(
     found: Survey,
     cells: Cells,
     triggers: Sequence[int],
     label: str,
     is_share: bool,
-    scale: _Scale,
+    scale: Scale,
     left: float,
 ) -> Picture:
     """Draw one picture: grey where nothing is known, red where values are not finite."""
-    names, steps, values = cells.rows, cells.steps, cells.values
-    norm = copy.deepcopy(scale.norm)  # a norm refers to the images that use it
-    passed = scale.passed
-    if scale.limits:  # zero is drawn as under the scale
-        values = np.where(values == 0, float(norm.vmin or 0) / 2, values.clip(*scale.limits))
+    names, steps, values = cells.rows, cells.steps, scale.fit(cells.values)
+    norm = (LogNorm if scale.limits else Normalize)(scale.low, scale.high)
     is_tall = len(names) >= _TALL
     picture, axes = _frame(left, _ROW * max(len(names), 2), 0.95 if is_tall else 0.75)
-    is_signed = isinstance(norm, CenteredNorm)
-    colors = matplotlib.colormaps["YlGnBu" if is_share else "PuOr_r" if is_signed else "viridis"]
+    colors = matplotlib.colormaps["PuOr_r" if scale.is_signed else "viridis_r"]
     options: dict[str, Any] = {"aspect": "auto", "interpolation": "none"}
-    axes.imshow(values, colors.with_extremes(bad=_GREY, under="black"), norm, **options)
+    axes.imshow(values, colors.with_extremes(bad=GRAY, under=ZERO), norm, **options)
     keys = []
     if (np.isnan(values) & ~cells.bad).any():
-        keys.append((_GREY, "no value"))
-    if isinstance(norm, LogNorm) and (cells.values == 0).any():
-        keys.append(("black", "all zero"))
+        keys.append((GRAY, "no value"))
+    if scale.limits and (cells.values == 0).any():
+        keys.append((ZERO, "all zero"))
     if cells.bad.any():
-        axes.imshow(np.ma.masked_equal(cells.bad, False), ListedColormap([_RED]), **options)
-        keys.append((_RED, "NaN or infinity"))
+        axes.imshow(np.ma.masked_equal(cells.bad, False), ListedColormap([RED]), **options)
+        keys.append((RED, "NaN or infinity"))
 
     axes.set_yticks([])
     beside: Any = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "center"}
@@ -176,16 +162,20 @@ def _heat_map(
     width, height = picture.get_size_inches()
     y = 1 - 0.4 / height
     bar = picture.add_axes(((left + _WIDTH - 2.8) / width, y, 2.8 / width, 0.09 / height))
-    picture.colorbar(ScalarMappable(norm, colors), bar, orientation="horizontal", extend=passed)
+    picture.colorbar(
+        ScalarMappable(norm, colors), bar, orientation="horizontal", extend=scale.passed
+    )
     if is_share:
         bar.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
-    elif not is_signed:
+    elif not scale.is_signed:
         bar.xaxis.set_major_locator(LogLocator(numticks=6))
         bar.xaxis.set_major_formatter(_Plain())
         bar.xaxis.set_minor_formatter(_Plain(minor_thresholds=(1, 0.3)))
     bar.tick_params(which="both", labelsize=_POINTS - 1, length=2, pad=1)
     bar.set_title(printable(label), size=_POINTS, pad=3, parse_math=False)
-    patches: list[Artist] = [Patch(color=color, label=text) for color, text in keys]
+    patches: list[Artist] = [
+        Patch(facecolor=color, edgecolor=_FRAME, label=text) for color, text in keys
+    ]
     if marked:
         patches.append(Line2D([], [], label="trigger", **_DOTTED))
     _add_keys(axes, patches, 0.36)
@@ -197,29 +187,6 @@ class _Plain(LogFormatter):
 
     def __call__(self, x: float, pos: int | None = None) -> str:
         return f"{x:.3g}" if super().__call__(x, pos) else ""
-
-
-def _scale(values: NDArray[np.float64], is_share: bool) -> _Scale:
-    """Choose the scale of the colours.
-
-    The scale stays near what is usual for the rows, or a blow-up would make all else one colour.
-    """
-    if is_share:
-        return _Scale(Normalize(0, max(0.01, np.nanmax(values))))
-    if (values < 0).any():
-        reach = np.abs(values[np.isfinite(values)]).max(initial=1e-100)
-        return _Scale(CenteredNorm(0, reach))
-    # Row by row, since a median of them all would take several copies of the values.
-    rows = (row[row > 0].clip(1e-100, 1e100) for row in values)
-    facts = [(row.min(), np.median(row), row.max()) for row in rows if len(row)] or [(1, 1, 1)]
-    (least, least_usual, _), (_, most_usual, most) = np.min(facts, 0), np.max(facts, 0)
-    low, high = max(least, least_usual / _REACH), min(most, most_usual * _REACH)
-    if least < low:
-        passed = "both" if most > high else "min"
-    else:
-        passed = "max" if most > high else "neither"
-    margin = np.sqrt(max(1.01, 2 * low / high))
-    return _Scale(LogNorm(low / margin, high * margin), passed, (low, high))
 
 
 def _frame(left: float, tall: float, top: float) -> tuple[Picture, Axes]:
@@ -235,7 +202,7 @@ def _finish(axes: Axes, found: Survey, triggers: Sequence[int]) -> None:
         label += f" ({found.steps_a_column} recorded steps at a time)"
     axes.set_xlabel(label, size=_POINTS, labelpad=2)
     axes.tick_params(labelsize=_POINTS, length=2)
-    axes.spines[:].set_color("#b8bdc6")
+    axes.spines[:].set_color(_FRAME)
     for x in triggers:
         axes.axvline(x, gapcolor="white", **_DOTTED)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from lightning_tap.analysis import summary
 from lightning_tap.analysis.explain import Explanation, explain_triggers
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
-from lightning_tap.analysis.report import plots
+from lightning_tap.analysis.report import catalog, plots
 from lightning_tap.analysis.report.document import checked_target, document
 from lightning_tap.analysis.report.drawing import Picture
 from lightning_tap.analysis.report.survey import groups_of, survey, work_of
@@ -38,23 +38,25 @@ def write_report(
     """Read the whole run and write the page. A damaged stream is named in it, and left out."""
     findings = Findings(_target(reader, path))
     groups = groups_of(reader)
-    wanted = {key: plots.wanted_for(plots.plots_of(key), unit_axis) for key in groups}
+    wanted = {key: catalog.wanted_for(catalog.plots_of(key), unit_axis) for key in groups}
     work = sum(work_of(reader, groups[key], wanted[key]) for key in groups)
     drawn, suspects = {}, []
     with progress_bar("Reading", work, progress) as advance:
         # Recorded updates come last: their ratios replace those from changes of state.
         for group in sorted(groups, key=lambda group: group.kind == "update"):
-            formulas = plots.formulas_for(plots.plots_of(group))
-            found = survey(reader, groups[group], plots.ALL_STEPS, wanted[group], formulas, advance)
+            formulas = catalog.formulas_for(catalog.plots_of(group))
+            found = survey(
+                reader, groups[group], catalog.ALL_STEPS, wanted[group], formulas, advance
+            )
             suspects += found.suspects
             findings.errors += found.errors
-            for name in plots.plots_of(group):
+            for name in catalog.plots_of(group):
                 cells = plots.cells_of(name, found)
                 if cells and (name != "zeros" or (cells.values > 0).any()):
                     svg = "\n".join(
                         map(_as_svg, plots.draw(reader, name, found, cells, _MOST_ROWS))
                     )
-                    drawn[group.stage, name] = plots.plot_named(name, found), svg
+                    drawn[group.stage, name] = catalog.plot_named(name, found.has_only_scalars), svg
         try:
             findings.first_nonfinite = first_nonfinite(reader, suspects)
         except TapError as error:  # in a tensor that its stats stood in for
@@ -82,7 +84,7 @@ def _as_svg(picture: Picture) -> str:
 
 def _position(key: tuple[str, str]) -> tuple[int, int, str]:
     stage, name = key
-    return (*STAGES, "").index(stage), list(plots.PLOTS).index(name.partition("@")[0]), name
+    return (*STAGES, "").index(stage), list(catalog.PLOTS).index(name.partition("@")[0]), name
 
 
 def _target(reader: RunReader, path: str | os.PathLike[str] | None) -> Path:
@@ -103,7 +105,7 @@ def _anchor(stage: str, name: str) -> str:
 def _page(
     reader: RunReader,
     findings: Findings,
-    pictures: dict[tuple[str, str], tuple[plots.Plot, str]],
+    pictures: dict[tuple[str, str], tuple[catalog.Plot, str]],
     explanations: list[Explanation],
 ) -> list[str]:
     streams, title = summary.summarize(reader), html.text(_name(reader))

@@ -84,6 +84,42 @@ def survey(
     advance: Advance,
 ) -> Survey:
     """Read the streams of one group, one at a time. Those that are damaged are left out."""
+    layers, recorded, errors = layers_of(reader, sources, steps, wanted)
+    stage, kind = sources[0].stream.stage, sources[0].stream.kind
+    each = steps_a_column(kind, len(recorded))
+    found = Survey(stage, kind, recorded[::each].copy(), int(recorded.max(initial=0)), each)
+    found.errors = errors
+    # Only what is drawn is kept for each layer: its sums would take ten times the memory.
+    shape = len(layers), len(found.steps)
+    grids, bad = {formula: np.empty(shape) for formula in formulas}, np.empty(shape, bool)
+    for layer, names in layers.items():
+        try:
+            at, sums = measure_layer(reader, names, steps, wanted, advance)
+        except TapError as error:
+            errors.append(str(error))
+            continue
+        if not sums["count"].any():  # integers, or no tensors
+            continue
+        pooled = pool(kind, at, sums, found.steps)
+        with np.errstate(all="ignore"):
+            for formula, grid in grids.items():
+                grid[len(found.rows)] = formula(pooled.sums)
+        bad[len(found.rows)] = pooled.bad
+        if kind == "loss":
+            found.extremes[layer] = pooled.extremes
+        found.rows.append(layer)
+        found.has_only_scalars &= bool((sums["count"] == 1).all())
+        if sums["nonfinite"].any():
+            found.suspects += names
+    found.values = {formula: grid[: len(found.rows)] for formula, grid in grids.items()}
+    found.bad = bad[: len(found.rows)]
+    return found
+
+
+def layers_of(
+    reader: RunReader, sources: Sequence[Source], steps: range, wanted: Wanted
+) -> tuple[dict[str, list[str]], NDArray[np.int64], list[str]]:
+    """Return each layer's streams in the order of the forward pass, their steps, and any damage."""
     layers: dict[str, list[str]] = defaultdict(list)
     recorded, orders, errors = np.empty(0, np.int64), dict[str, int](), []
     # Where a step has several, the first is read. Stats are cheap, and moments say the least.
@@ -99,47 +135,42 @@ def survey(
             layers[layer].append(str(stream))
             recorded = np.union1d(recorded, records.step_column)
             orders.setdefault(layer, int(records.table["order"][0]))
+    sign = -1 if sources[0].stream.kind in ("input_grad", "output_grad") else 1
+    in_order = sorted(layers, key=lambda layer: (sign * orders[layer], natural_order(layer)))
+    return {layer: layers[layer] for layer in in_order}, recorded, errors
 
-    stage, kind = sources[0].stream.stage, sources[0].stream.kind
-    each = max(1, -(-len(recorded) // (_LOSS_COLUMNS if kind == "loss" else _COLUMNS)))
-    found = Survey(stage, kind, recorded[::each].copy(), int(recorded.max(initial=0)), each)
-    found.errors, sign = errors, -1 if kind in ("input_grad", "output_grad") else 1
-    # Only what is drawn is kept for each layer: its sums would take ten times the memory.
-    shape = len(layers), len(found.steps)
-    grids, bad = {formula: np.empty(shape) for formula in formulas}, np.empty(shape, bool)
+
+def steps_a_column(kind: str, steps: int) -> int:
+    """Say how many of the recorded steps each column of a plot combines."""
+    return max(1, -(-steps // (_LOSS_COLUMNS if kind == "loss" else _COLUMNS)))
+
+
+class Pooled(NamedTuple):
+    """A layer's records, combined into columns."""
+
+    sums: NDArray[Any]
+    bad: NDArray[np.bool_]
+    """Where there is a NaN, or an infinity that can't be a mask's."""
+    extremes: NDArray[np.float64]
+    """The lowest and the highest of the records' means."""
+
+
+def pool(kind: str, at: NDArray[np.int64], sums: NDArray[Any], starts: NDArray[np.int64]) -> Pooled:
+    """Add up the sums of records at the steps `at`, into columns that begin at `starts`."""
+    columns = np.searchsorted(starts, at, "right") - 1
+    pooled = np.empty(len(starts), SUMS)
+    for name in SUMS.names or ():
+        pooled[name] = np.bincount(columns, sums[name], len(starts))
     may_be_masked = not kind.endswith(("_grad", "loss", "update"))
-    for layer in sorted(layers, key=lambda layer: (sign * orders[layer], natural_order(layer))):
-        try:
-            at, sums = _measure_layer(reader, layers[layer], steps, wanted, advance)
-        except TapError as error:
-            errors.append(str(error))
-            continue
-        if not sums["count"].any():  # integers, or no tensors
-            continue
-        columns = np.searchsorted(found.steps, at, "right") - 1
-        pooled = np.empty(len(found.steps), SUMS)
-        for name in SUMS.names or ():
-            pooled[name] = np.bincount(columns, sums[name], len(found.steps))
-        with np.errstate(all="ignore"):
-            for formula, grid in grids.items():
-                grid[len(found.rows)] = formula(pooled)
-        bad[len(found.rows)] = pooled["nonfinite"] > pooled["neginf"] * may_be_masked
-        if kind == "loss":
-            found.extremes[layer] = _extremes(columns, sums, len(found.steps))
-        found.rows.append(layer)
-        found.has_only_scalars &= bool((sums["count"] == 1).all())
-        if sums["nonfinite"].any():
-            found.suspects += layers[layer]
-    found.values = {formula: grid[: len(found.rows)] for formula, grid in grids.items()}
-    found.bad = bad[: len(found.rows)]
-    return found
+    bad = pooled["nonfinite"] > pooled["neginf"] * may_be_masked
+    return Pooled(pooled, bad, _extremes(columns, sums, len(starts)))
 
 
 def _records(reader: RunReader, name: str, steps: range) -> Records:
     return reader.scan(name).select(step=steps)
 
 
-def _measure_layer(
+def measure_layer(
     reader: RunReader, names: list[str], steps: range, wanted: Wanted, advance: Advance
 ) -> tuple[NDArray[np.int64], NDArray[Any]]:
     """Return the steps and sums of a layer's records, each from the first stream that has it."""
