@@ -55,7 +55,7 @@ def remove(arguments: Namespace) -> int:
             # The command that was killed is being run again, so its streams are gone already.
             gone = reader.match(arguments.streams, also=finished)
             rest = [name for name in gone if name in reader]
-            removal = plan_removal(reader, rest) if rest else Removal([], {}, [], 0)
+            removal = plan_removal(reader, rest) if rest else Removal([], {}, [], 0, 0)
         if removal.streams:
             _show(reader, removal)
             if not (arguments.yes or _is_confirmed()):
@@ -91,6 +91,9 @@ def _show(reader: RunReader, removal: Removal) -> None:
         print(f"{printable(alias)} is tied to {printable(name)}, and goes with it.")
     count, total = len(removal.streams), len(reader.streams)
     print(f"Removing these {count} of {total} streams frees {decimal(removal.stored_bytes)}.")
+    if removal.linked_bytes:
+        size = decimal(removal.linked_bytes)
+        print(f"Another {size} lie behind a link. They are kept, since another run may use them.")
 
 
 def _is_confirmed() -> bool:

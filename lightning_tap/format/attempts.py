@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from lightning_tap.errors import DamageError, TapError
+from lightning_tap.errors import ConfigError, DamageError, TapError
 from lightning_tap.format import nodes
 from lightning_tap.format.markers import Marker, read_marker
 from lightning_tap.format.names import OWN
@@ -96,6 +96,21 @@ class Root:
     def _checksum(self) -> int:
         lineage = [(a.attempt, a.world_size, a.parent, a.supersedes) for a in self.attempts]
         return checksum([self.run_id, lineage])
+
+
+def lock_run(store: Store, rank: int = 0) -> bool:
+    """Keep other jobs from changing a run until `store.unlock()`. Return False if one has it."""
+    if store.is_linked(OWN):
+        raise ConfigError(
+            f"{store.path}/{OWN} is a link, so a change here would also change the run that it "
+            "leads to: use that run's own path, or make a copy with lightning-tap copy"
+        )
+    key = f"{OWN}/{nodes.METADATA}"
+    if not store.lock(key, rank):
+        return False
+    if rank == 0 and store.get(key) != nodes.group():
+        store.put(key, nodes.group())
+    return True
 
 
 def read_root(store: Store) -> Root | None:

@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import get_args
+
+import numpy as np
 
 from lightning_tap.config.values import KindName
 from lightning_tap.errors import DamageError
 from lightning_tap.format import tagged
 from lightning_tap.format.names import STRUCTURE, StreamName
 from lightning_tap.read.reader import RunReader
+from lightning_tap.read.records import Records
 
-_SIZES, _MASK = "@sizes", "@mask"
-_SPARSE_SUFFIXES = ("@indices", "@values")
+_LAYER_KINDS = ("input", "output", "input_grad", "output_grad")
+"""These store a masked array's mask under a path of its own, so their `@mask` is a real tensor."""
 
 
 class Companions:
@@ -19,7 +23,8 @@ class Companions:
 
     Those are the indices and values of a sparse tensor, the sizes of a nested one, an array's mask,
     and the tensors inside a list, a mapping or a quantized weight.
-    Each is named by a suffix to the name of its owner.
+    Each is named by a suffix to the name of its owner. So is a layer's second output, which may
+    be called `mask` or `sizes`, and therefore a name alone never makes a companion.
     """
 
     def __init__(self, reader: RunReader) -> None:
@@ -56,24 +61,42 @@ class Companions:
     def _of(self, name: str) -> set[str]:
         if not (candidates := self._candidates.get(name)):
             return set()
-        found = {name + _SIZES, name + _MASK}
-        try:
-            if (
-                self._reader.stream_name(name).kind == "state_dict"
-            ):  # the parts of a tensor subclass
-                found |= {
-                    other
-                    for other in candidates
-                    if other.startswith(f"{name}@") and not self._reader.parts(other)[0].info.reduce
-                }
-            if not all(part.info.torch_dtype for part in self._reader.parts(name)):
-                records = self._reader.scan(name)
+        reader, found = self._reader, set[str]()
+        with suppress(DamageError):  # such a stream must still be removable
+            if reader.stream_name(name).kind == "state_dict":  # the inner tensors of a subclass
+                inner = [other for other in candidates if other.startswith(f"{name}@")]
+                found.update(other for other in inner if not reader.parts(other)[0].info.reduce)
+            for other, fits in ((f"{name}@sizes", _are_sizes), (f"{name}@mask", _is_mask)):
+                if other in candidates:
+                    first = reader.scan(other)[:1]
+                    if len(owner := _at_same_call(reader.scan(name), first)) and fits(first, owner):
+                        found.add(other)
+            if not all(part.info.torch_dtype for part in reader.parts(name)):
+                records = reader.scan(name)
                 for index in range(len(records)):
                     if not records.part(index).info.torch_dtype:
                         tagged.loads(records.array(index).tobytes(), record=found.add)
-        except DamageError:  # such a stream must still be removable
-            found |= {name + suffix for suffix in _SPARSE_SUFFIXES}
         return found & candidates
+
+
+def _at_same_call(records: Records, one: Records) -> Records:
+    return records.select(**{key: one.table[key] for key in ("step", "rank", "call", "repeat")})
+
+
+def _are_sizes(sizes: Records, owner: Records) -> bool:
+    """Say whether a record has the shape of each item of another, which is padded to fit them."""
+    shape = owner.shape(0)
+    if sizes.part(0).info.torch_dtype != "int64" or sizes.shape(0) != (*shape[:1], len(shape) - 1):
+        return False
+    return np.array_equal(sizes.array(0).max(axis=0, initial=0), shape[1:])
+
+
+def _is_mask(mask: Records, owner: Records) -> bool:
+    """Say whether a record is the mask of a NumPy array, which is stored as JSON if it has text."""
+    if owner.part(0).stream.kind in _LAYER_KINDS:
+        return False
+    has_shape = not owner.part(0).info.torch_dtype or mask.shape(0) == owner.shape(0)
+    return mask.part(0).info.torch_dtype == "bool" and has_shape
 
 
 def tied_names(reader: RunReader) -> dict[str, str]:

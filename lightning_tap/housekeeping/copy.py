@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from lightning_tap.config.values import CompressionName
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError, warn
 from lightning_tap.format import index, nodes
-from lightning_tap.format.attempts import Root, whole_steps
+from lightning_tap.format.attempts import Root, lock_run, whole_steps
 from lightning_tap.format.markers import Marker, marker_path
 from lightning_tap.format.names import OWN, natural_order, part_name
 from lightning_tap.housekeeping.companions import (
@@ -38,8 +38,8 @@ from lightning_tap.read.rows import RowMap, bounds_of
 from lightning_tap.read.threads import prefetch_map
 from lightning_tap.read.view import REMOVED, UNFINISHED_COPY
 from lightning_tap.store import LocalStore, Store
+from lightning_tap.write.deletion import delete_run_files
 from lightning_tap.write.files import RunFiles
-from lightning_tap.write.overwrite import delete_run_files
 
 Steps = Sequence[int] | None
 
@@ -288,13 +288,12 @@ def _check_target(reader: RunReader, target: Store) -> None:
 @contextmanager
 def _unfinished(reader: RunReader, target: Store) -> Iterator[None]:
     """Lock the target and mark it as unfinished. What a failed or killed copy wrote is deleted."""
-    lock = f"{OWN}/{nodes.METADATA}"
     is_new_folder = isinstance(target, LocalStore) and not Path(target.path).exists()
     target.make_folder("")
     target.put(UNFINISHED_COPY, f"An unfinished copy of {reader.path}\n".encode(errors="replace"))
     target.make_folder(OWN)
     try:
-        if not target.lock(lock, nodes.group()):
+        if not lock_run(target):
             raise TapError(f"another process is writing to {target.path}: copy to a new path")
         if target.get(nodes.METADATA) is not None:
             target.remove_all([UNFINISHED_COPY])

@@ -4,16 +4,15 @@ A stream is listed in the marker of each rank and attempt, and those can't be re
 one write to the first marker hides it everywhere, and the rest is tidying up that can be repeated.
 """
 
-import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError
-from lightning_tap.format import nodes
+from lightning_tap.format.attempts import lock_run
 from lightning_tap.format.markers import Marker
-from lightning_tap.format.names import OWN, StreamName, natural_order
+from lightning_tap.format.names import StreamName, natural_order
 from lightning_tap.housekeeping.companions import (
     Companions,
     needed_structures,
@@ -22,11 +21,10 @@ from lightning_tap.housekeeping.companions import (
 )
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.view import REMOVED
-from lightning_tap.store import LocalStore, Store
+from lightning_tap.write.deletion import delete_parts, write_making_room
 
 _UNDELETED = "undeleted"
 """The key in the first marker's `extra` for the paths of streams whose files may still exist."""
-_PART = re.compile(r"rank\d+(-attempt\d+)?(-\d+)?")
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,15 @@ class Removal:
     """The other names of tied weights that go with them, each with its stream."""
     structures: list[str]
     stored_bytes: int
+    linked_bytes: int
+    """The size of the parts that lie behind a link. They are kept, and only hidden."""
 
 
 @contextmanager
 def locked(reader: RunReader) -> Iterator[None]:
     """Keep writers away from a run, and bring the reader up to date."""
     try:
-        if not reader.store.lock(f"{OWN}/{nodes.METADATA}", nodes.group()):
+        if not lock_run(reader.store):
             raise TapError(
                 f"{reader.path} is being written, so nothing was removed: wait for the job's end, "
                 "or copy the streams that you want to keep"
@@ -79,11 +79,13 @@ def plan_removal(reader: RunReader, patterns: str | Collection[str]) -> Removal:
     kept = [stream for stream in ordinary if str(stream) not in names]
     unused = set(map(str, structures)) - needed_structures(structures, kept)
     parts = [part for part in reader.view.all_parts() if str(part.stream) in names | unused]
+    linked = sum(part.entry.stored_bytes for part in parts if reader.store.is_linked(part.path))
     return Removal(
         streams=sorted(names, key=natural_order),
         tied={alias: name for alias, name in tied.items() if name in names},
         structures=sorted(unused),
-        stored_bytes=sum(part.entry.stored_bytes for part in parts),
+        stored_bytes=sum(part.entry.stored_bytes for part in parts) - linked,
+        linked_bytes=linked,
     )
 
 
@@ -96,7 +98,11 @@ def remove_streams(reader: RunReader, removal: Removal) -> None:
         REMOVED: {**view.removed, **dict.fromkeys(names, len(view.markers))},
         _UNDELETED: sorted(paths.union(first.extra.get(_UNDELETED, ()))),
     }
-    replace(first, extra={**first.extra, **notes}).write(reader.store)
+    in_use = {part.path for part in view.all_parts() if str(part.stream) not in names}
+    write_making_room(
+        partial(replace(first, extra={**first.extra, **notes}).write, reader.store),
+        partial(delete_parts, reader.store, paths, in_use),
+    )
     reader.refresh()
     finish_removal(reader)
 
@@ -108,6 +114,8 @@ def finish_removal(reader: RunReader) -> list[str]:
         return []
     names = {p: name for ranks in view.markers for m in ranks for p, name in m.names.items()}
     streams = [StreamName.from_path(path, names) for path in paths]  # refuses to leave the run
+    # A job that came after an interrupted removal may have recorded the same stream again.
+    delete_parts(store, paths, in_use={part.path for part in view.all_parts()})
 
     def without_removed(marker: Marker) -> Marker:
         parts = {
@@ -120,30 +128,7 @@ def finish_removal(reader: RunReader) -> list[str]:
         return marker
 
     markers = store.map(without_removed, [marker for ranks in view.markers for marker in ranks])
-    # A job that came after an interrupted removal may have recorded the same stream again.
-    in_use = {path for marker in markers for path in marker.parts}
-    store.map(lambda stream: _delete_parts(store, stream.path, in_use), streams)
-    groups = {path.rsplit("/", depth)[0] for path in paths for depth in range(3)} - {OWN}
-    for depth in (2, 1, 0):
-        level = [path for path in groups if path.count("/") == depth]
-        store.map(lambda path: _delete_if_empty(store, path), level)
     extra = {key: value for key, value in markers[0].extra.items() if key != _UNDELETED}
     replace(markers[0], extra=extra).write(store)
     reader.refresh()
     return list(map(str, streams))
-
-
-def _delete_parts(store: Store, stream_path: str, in_use: Collection[str]) -> None:
-    """Delete a stream's parts, those that were never committed too, but no file of the user's."""
-    parts = [
-        f"{stream_path}/{name}" for name in store.children(stream_path) if _PART.fullmatch(name)
-    ]
-    is_link = isinstance(store, LocalStore) and Path(store.path, stream_path).is_symlink()
-    if is_link and not any(path in in_use for path in parts):
-        parts = [stream_path]  # what it points to may belong to another run as well
-    store.map(store.delete, [path for path in parts if path not in in_use])
-
-
-def _delete_if_empty(store: Store, path: str) -> None:
-    if store.files_under(path) == [f"{path}/{nodes.METADATA}"]:  # some servers keep empty folders
-        store.delete(path)

@@ -52,7 +52,9 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
             )
         root = Root(root.run_id, root.attempts[: attempt + 1])
     markers = read_markers(store, root)
-    removed = markers[0][0].extra.get(REMOVED, {}) if markers else {}
+    noted = markers[0][0].extra.get(REMOVED, {}) if markers else {}
+    # Of the attempts that are seen, or a copy of those would hide what is appended to it.
+    removed = {name: min(count, len(markers)) for name, count in noted.items()}
     parts: dict[str, list[StoredPart]] = defaultdict(list)
     hidden: list[StoredPart] = []
     partial: dict[str, set[int]] = defaultdict(set)

@@ -57,7 +57,7 @@ def _work_folder(folder: Path) -> Iterator[Path]:
         raise ConfigError(f"{folder} is not an empty folder: delete it, or export to another")
     hidden.mkdir(parents=True, exist_ok=True)
     store = open_store(hidden)
-    if not store.lock(_LOCK, b""):
+    if not store.lock(_LOCK):
         raise TapError(f"another process is exporting to {folder}: export from one rank alone")
 
     def clear() -> None:

@@ -1,5 +1,6 @@
 """What every store can do."""
 
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ class Store(ABC):
     """How many requests should be under way at once, so that latency doesn't set the rate."""
     needs_syncs = False
     """Whether a loss of power can undo a call that has returned."""
+    _lock_suffix: str
 
     @abstractmethod
     def get(self, key: str) -> bytes | None:
@@ -85,10 +87,26 @@ class Store(ABC):
         """Return the free space, or None if it is unknown."""
         return None
 
-    def lock(self, key: str, content: bytes) -> bool:
-        """Write a file and lock it until `unlock` or the process's end; False if it is taken."""
-        self.put(key, content)
-        return True
+    def is_linked(self, key: str) -> bool:
+        """Say whether the way to a key leads through a symbolic link inside the store."""
+        return False
 
-    def unlock(self) -> None:  # noqa: B027
+    @abstractmethod
+    def lock(self, key: str, rank: int = 0) -> bool:
+        """Hold a lock until `unlock` or the end of the process. Return False if it is taken.
+
+        The ranks of a job end at different times, so each has a file of its own. Rank 0 locks
+        first, and is refused as long as any rank of another job is alive.
+        """
+
+    @abstractmethod
+    def unlock(self) -> None:
         """Give up the lock, if one is held, and any request that is still being retried."""
+
+    def _lock_file(self, key: str, rank: int) -> str:
+        return f"{key}.rank{rank}{self._lock_suffix}" if rank else key + self._lock_suffix
+
+    def _lock_files_of_other_ranks(self, key: str) -> list[str]:
+        folder, slash, name = key.rpartition("/")
+        pattern = re.compile(rf"{re.escape(name)}\.rank\d+{re.escape(self._lock_suffix)}")
+        return [folder + slash + each for each in self.children(folder) if pattern.fullmatch(each)]

@@ -7,13 +7,16 @@ unchanged.
 import os
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from lightning_tap.errors import TapError
 
 BEAT_SECONDS = 3.0
 _MISSED_BEATS = 5
+
+T = TypeVar("T")
 
 
 class LeaseStore(Protocol):
@@ -23,6 +26,7 @@ class LeaseStore(Protocol):
     def put(self, key: str, *pieces: bytes) -> None: ...
     def create(self, key: str, content: bytes) -> bool: ...
     def remove(self, key: str) -> None: ...
+    def map(self, function: Callable[[str], T], items: Sequence[str]) -> list[T]: ...
 
 
 class Lease:
@@ -38,19 +42,24 @@ class Lease:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._heartbeat, name="tap-lease", daemon=True)
 
-    def acquire(self) -> bool:
-        """Take the lease, unless its holder is alive."""
+    def acquire(self, others: Callable[[], list[str]]) -> bool:
+        """Take the lease, unless its holder is alive, or that of a lease which `others` lists."""
         files, key = self._files, self._key
-        seen = files.get(key)
-        if seen is not None and self._is_beating(seen):
+        seen = self._read([key, *others()])
+        if self._is_any_beating(seen):
             return False
-        if seen is not None or not files.create(key, self._token):
+        if key in seen or not files.create(key, self._token):
             files.put(key, self._token)
             time.sleep(BEAT_SECONDS)  # if several processes do this at once, the last writer wins
         self._renewed = time.monotonic()
         if not self._is_ours():
             return False
         self._thread.start()
+        left = self._read(others())
+        if not left.items() <= seen.items():  # a job has begun meanwhile, and its rank 0 has ended
+            self.release()
+            return False
+        files.map(files.remove, list(left))  # a holder that wakes up learns that it has lost
         return True
 
     def check(self) -> None:
@@ -67,11 +76,18 @@ class Lease:
             self._thread.start()
         self._thread.join(BEAT_SECONDS)
 
-    def _is_beating(self, seen: bytes) -> bool:
-        for _ in range(10 * _MISSED_BEATS):
+    def _read(self, keys: list[str]) -> dict[str, bytes]:
+        contents = zip(keys, self._files.map(self._files.get, keys), strict=True)
+        return {key: content for key, content in contents if content is not None}
+
+    def _is_any_beating(self, seen: dict[str, bytes]) -> bool:
+        deadline = time.monotonic() + _MISSED_BEATS * BEAT_SECONDS
+        while seen and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 10)
-            if (now := self._files.get(self._key)) != seen:
-                return now is not None
+            now = self._read(list(seen))
+            if not now.items() <= seen.items():
+                return True
+            seen = now
         return False
 
     def _is_ours(self) -> bool:

@@ -2,17 +2,15 @@
 
 import os
 import shutil
-import sys
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from lightning_tap.errors import warn
 from lightning_tap.store import syscalls
 from lightning_tap.store.base import TEMPORARY, Bytes, Store
+from lightning_tap.store.flock import FileLock
 
 
 class LocalStore(Store):
@@ -22,14 +20,14 @@ class LocalStore(Store):
     """
 
     needs_syncs = True
+    _lock_suffix = ".lock"
 
     def __init__(self, path: str) -> None:
         self._root = Path(path).expanduser().absolute()
         self.path = str(self._root)
         self._temporary = f".{os.urandom(4).hex()}{TEMPORARY}"  # ranks share some files
         self._can_write_directly = True
-        self._lock_file: IO[bytes] | None = None
-        self._lock_status: os.stat_result | None = None
+        self._lock: FileLock | None = None
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -131,12 +129,13 @@ class LocalStore(Store):
         Path(self._writable(key)).unlink(missing_ok=True)
 
     def remove_all(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            self.remove(key)
-        folders = {parent for key in keys for parent in Path(key).parents[:-1]}
-        for folder in sorted(folders, reverse=True):
+        # Folder by folder, so that a kill leaves no empty ones, which no listing of files shows.
+        for folder, inside in groupby(sorted(keys), lambda key: Path(key).parent):
+            for key in inside:
+                self.remove(key)
             with suppress(OSError):  # it holds something else
-                (self._root / folder).rmdir()
+                for each in (folder, *folder.parents)[:-1]:
+                    (self._root / each).rmdir()
 
     def delete(self, key: str) -> None:
         folder = self._root / key
@@ -153,61 +152,28 @@ class LocalStore(Store):
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._root).free
 
-    def lock(self, key: str, content: bytes) -> bool:
-        # The lock has a file of its own, since on SMB no one else can read a file that is locked.
-        if sys.platform != "win32":
-            if not self._flock(self._root / f"{key}.lock"):
-                return False
-            if _is_locked(self._root / key):  # as version 0.1.0 locks a run
+    def is_linked(self, key: str) -> bool:
+        return (self._root / key).resolve() != self._root.resolve() / key
+
+    def lock(self, key: str, rank: int = 0) -> bool:
+        self._lock = FileLock(self._root / self._lock_file(key, rank))
+        if not self._lock.acquire():
+            return False
+        for file in [] if rank else self._lock_files_of_other_ranks(key):
+            other = FileLock(self._root / file)
+            if not other.acquire():
                 self.unlock()
                 return False
-        if self.get(key) != content:
-            self.put(key, content)
+            other.release()
         return True
 
     def unlock(self) -> None:
-        if file := self._lock_file:
-            try:
-                if self._holds_lock():
-                    with suppress(OSError):
-                        Path(file.name).unlink()
-            finally:
-                self.forget_lock()
-
-    def forget_lock(self) -> None:
-        """Close the lock's file, and leave it in place."""
-        if file := self._lock_file:
-            file.close()
-        self._lock_file = self._lock_status = None
-
-    def _flock(self, path: Path) -> bool:
-        import fcntl
-
-        _LOCK_HOLDERS.add(self)
-        # A holder deletes the file as it leaves, so the one that was opened may be gone by now.
-        while not self._holds_lock():
-            self.forget_lock()
-            self._lock_file = file = path.open("ab", buffering=0)
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.forget_lock()
-                return False
-            except OSError as error:
-                warn(f"{self.path} can't be locked ({error}): let no second job write to it")
-            self._lock_status = os.fstat(file.fileno())
-        return True
-
-    def _holds_lock(self) -> bool:
-        if (file := self._lock_file) and (status := self._lock_status):
-            with suppress(FileNotFoundError, NotADirectoryError):
-                return os.path.samestat(os.stat(file.name), status)  # noqa: PTH116
-        return False
+        if self._lock:
+            self._lock.release()
 
     def _writable(self, key: str) -> str:
-        # Another job may have made a new run where ours was, and our lock went with the old one.
-        if self._lock_status and not self._holds_lock():
-            raise FileNotFoundError("the run was moved, deleted or replaced while being written")
+        if self._lock:
+            self._lock.check()
         return f"{self.path}/{key}"
 
     def _write_past_cache(self, path: str, offset: int, content: Bytes, flags: int = 0) -> None:
@@ -215,27 +181,3 @@ class LocalStore(Store):
             return
         self._can_write_directly = False
         syscalls.write(path, offset, content, flags, evict=True)
-
-
-def _is_locked(path: Path) -> bool:
-    import fcntl
-
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-_LOCK_HOLDERS: weakref.WeakSet[LocalStore] = weakref.WeakSet()
-
-
-def _drop_inherited_locks() -> None:
-    # A DataLoader worker that outlives a killed job must not keep the job's run locked.
-    for store in _LOCK_HOLDERS:
-        store.forget_lock()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_drop_inherited_locks)

@@ -25,6 +25,8 @@ _JITTER = random.SystemRandom()  # training may depend on the state of the rando
 class UrlStore(Store):
     """Retries transient errors for `retry_seconds`. It can be pickled, and used after a fork."""
 
+    _lock_suffix = ".lease"
+
     def __init__(self, url: str, options: Mapping[str, Any], retry_seconds: float) -> None:
         self.path = without_credentials(url).rstrip("/")
         self._url, self._options, self._retry_seconds = url, dict(options), retry_seconds
@@ -145,15 +147,14 @@ class UrlStore(Store):
             return FsspecStore(wrapped, read_only=True, path=root)
         return FsspecStore.from_url(self._url, self._options, read_only=True)
 
-    def lock(self, key: str, content: bytes) -> bool:
+    def lock(self, key: str, rank: int = 0) -> bool:
         # The lease gets its own store, whose writes don't check the lease and time out sooner.
         own = UrlStore(self._url, self._options, min(self._retry_seconds, _FIRST_CONTACT_SECONDS))
-        lease = Lease(own, f"{key}.lease")
+        lease = Lease(own, self._lock_file(key, rank))
         self._lease = lease  # first, so that `unlock` finds it wherever this is interrupted
-        if not lease.acquire():
+        if not lease.acquire(lambda: [] if rank else self._lock_files_of_other_ranks(key)):
             self._lease = None
             return False
-        self.put(key, content)
         return True
 
     def unlock(self) -> None:

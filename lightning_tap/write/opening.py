@@ -11,16 +11,21 @@ from importlib import metadata
 
 from lightning_tap.config.settings import RunSettings
 from lightning_tap.errors import ConfigError, DamageError, TapError, warn
-from lightning_tap.format import nodes
-from lightning_tap.format.attempts import Attempt, Root, read_markers, read_root, shown_steps
+from lightning_tap.format.attempts import (
+    Attempt,
+    Root,
+    lock_run,
+    read_markers,
+    read_root,
+    shown_steps,
+)
 from lightning_tap.format.markers import Marker, marker_path, read_marker
 from lightning_tap.format.names import OWN, StreamName
 from lightning_tap.store import TEMPORARY, Store
-from lightning_tap.write.overwrite import delete_run_files
+from lightning_tap.write.deletion import delete_parts, delete_run_files, write_making_room
 from lightning_tap.write.ranks import HostInfo, Ranks, share_of_cores
 from lightning_tap.write.recovery import recover
 
-_LOCK = f"{OWN}/{nodes.METADATA}"
 _VISIBILITY_SECONDS = 5.0  # a network file system may show a new file late
 
 
@@ -60,7 +65,7 @@ class AttemptInfo:
 def open_attempt(
     store: Store, settings: RunSettings, ranks: Ranks, resume: ResumeInfo
 ) -> AttemptInfo:
-    """Start a new attempt. Every rank must call this; rank 0 holds the lock afterwards."""
+    """Start a new attempt. Every rank must call this, and holds a lock afterwards."""
     outcome: AttemptInfo | TapError | None = None
     ranks.barrier()  # a slower rank may still be draining the attempt before this one
     try:
@@ -76,9 +81,7 @@ def open_attempt(
         assert outcome
         # All ranks raise, or those that see the run would wait for the others for ever.
         host = HostInfo.here()
-        answers = ranks.gather(
-            (ranks.rank, host, _why_run_is_not_visible(store, outcome, ranks.rank))
-        )
+        answers = ranks.gather((ranks.rank, host, _join(store, outcome, ranks.rank)))
         if failures := [answer for answer in answers if answer[2]]:
             rank, where, reason = failures[0]
             others = f", nor do {len(failures) - 1} more ranks" if len(failures) > 1 else ""
@@ -98,13 +101,13 @@ def open_attempt(
         raise
 
 
-def _why_run_is_not_visible(store: Store, opening: AttemptInfo, rank: int) -> str | None:
-    """Say why a rank can't find its new marker. One of an older run at that path won't do."""
+def _join(store: Store, opening: AttemptInfo, rank: int) -> str | None:
+    """Find a rank's new marker and take its lock, or say why that fails."""
     deadline = time.monotonic() + _VISIBILITY_SECONDS
     while rank:
         try:
             read_marker(store, opening.run_id, opening.attempt, rank)
-            break
+            return None if lock_run(store, rank) else "there, another job is writing to it"
         except DamageError:
             if time.monotonic() > deadline:
                 return f"there, {store.path} is missing or holds something else"
@@ -124,7 +127,7 @@ def _open(store: Store, settings: RunSettings, world_size: int, resume: ResumeIn
     _run_to_continue(store, settings, resume)  # refuse before anything is written
     store.make_folder("")
     store.make_folder(OWN)
-    if not store.lock(_LOCK, nodes.group()):
+    if not lock_run(store):
         raise ConfigError(
             f"{store.path} is being written by another job or saver: wait for its end, or "
             "choose another path"
@@ -202,7 +205,7 @@ def _run_to_continue(store: Store, settings: RunSettings, resume: ResumeInfo) ->
 def _start_afresh(store: Store, run_id: str) -> Root:
     # The empty root comes first, so that a kill at any point leaves a run that opens.
     root = Root(run_id)
-    root.write(store)
+    write_making_room(partial(root.write, store), partial(delete_parts, store))
     delete_run_files(store)
     return root
 

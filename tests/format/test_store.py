@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 from fsspec.implementations.memory import MemoryFileSystem
 from s3fs.errors import translate_boto_error
 
-from lightning_tap import ActivationTap, ConfigError, DataSaver, TapError, open_run
+from lightning_tap import ActivationTap, DataSaver, TapError, open_run
 from lightning_tap.store import syscalls
 from tests.support import models
 
@@ -43,15 +43,6 @@ def test_smb_where_a_locked_file_cannot_be_read_and_a_folder_cannot_be_synced(mo
     save_and_read(path)
     assert locked == ["zarr.json.lock"]
     assert not list(path.rglob("*.lock"))
-
-
-def test_a_job_of_the_first_release_is_noticed_by_its_lock(path):
-    save_and_read(path)
-    with (path / "_tap/zarr.json").open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        with pytest.raises(ConfigError, match="being written by another job"):
-            DataSaver(path, mode="append")
-    DataSaver(path, mode="append").close()
 
 
 def test_windows_where_a_reader_keeps_a_file_from_being_replaced(monkeypatch, path):

@@ -1,5 +1,6 @@
 """Removing streams leaves a sound run, whenever it is stopped."""
 
+import errno
 import io
 import json
 import shutil
@@ -11,9 +12,9 @@ import pytest
 import torch
 import zarr
 
-from lightning_tap import DataSaver, NotRecordedError, open_run
+from lightning_tap import DataSaver, NotRecordedError, Recorder, open_run
 from lightning_tap.cli import main
-from lightning_tap.store import LocalStore
+from lightning_tap.store import LocalStore, syscalls
 from tests.format.reader import Reader
 from tests.support.checks import assert_same_tree, files_of
 from tests.support.handmade import write_run
@@ -136,13 +137,94 @@ def test_names_that_differ_by_case_or_are_long_are_copied_and_removed(path):
         assert_sound(each)
 
 
-def test_what_a_link_points_to_is_kept(path):
-    write_run(path, [{name: np.ones((1, 1, 2), np.float32) for name in "xy"}])
-    (path / "x").rename("elsewhere")
-    (path / "x").symlink_to(Path("elsewhere").absolute())
-    before = files_of("elsewhere")
+@pytest.mark.parametrize("pattern", ["*/output/0", "*/output/*", "*"])
+@pytest.mark.parametrize(
+    "link", ["train", "train/output", "train/output/0", "train/output/0/rank0"]
+)
+def test_a_run_behind_a_link_is_left_whole(path, trained, capsys, link, pattern):
+    shutil.copytree(path, "other.zarr")
+    shutil.rmtree(path / link)
+    (path / link).symlink_to(Path("other.zarr", link).absolute())
+    before = files_of("other.zarr")
+    assert remove(path, pattern) == 0
+    assert "lie behind a link" in capsys.readouterr().out
+    assert files_of("other.zarr") == before
+    assert "train/output/0" not in open_run(path)
+    assert main(["verify", str(path)]) == 0
+    # The link goes with the last stream that needs it, so that no later job writes through it.
+    is_needed = any(name.startswith(f"{link}/") for name in open_run(path))
+    assert (path / link).is_symlink() == is_needed
+
+
+def test_a_run_whose_markers_are_another_runs_is_not_changed(path, trained, capsys):
+    Path("alias.zarr").mkdir()
+    for child in path.iterdir():
+        Path("alias.zarr", child.name).symlink_to(child)
+    before = files_of(path)
+    assert remove("alias.zarr", "*/output/0") == 1
+    assert "_tap is a link" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="_tap is a link"):
+        DataSaver("alias.zarr", mode="overwrite")
+    assert files_of(path) == before
+
+
+def test_outputs_that_are_only_named_like_companions_stand_alone(path):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            sizes = torch.tensor([[2], [1]])
+            return {"x": x, "mask": x > 0, "sizes": sizes, "values": x + 1}
+
+    model = torch.nn.Sequential(Layer())
+    rules = [{"layers": "0"}, {"layers": "0", "tensors": ["mask", "sizes", "values"]}]
+    with Recorder(model, path, rules=rules) as recorder, recorder.step():
+        model(torch.ones(2, 3))
+        recorder.save("array", np.ma.masked_array([1.0, 2.0], [True, False]))
+    name = "train/output/0"
+    assert open_run(path).copy("copy.zarr", name).streams == [name]
+    assert remove(shutil.copytree(path, "masks.zarr"), f"{name}@mask") == 0
+    shutil.rmtree(shutil.copytree(path, "damaged.zarr") / Path(name))
+    for run in (path, "damaged.zarr"):
+        assert remove(run, name, "*/array") == 0
+        assert open_run(run).streams == [f"{name}@{key}" for key in ("mask", "sizes", "values")]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_remove_and_overwrite_free_a_full_disk(path, trained, monkeypatch, code):
+    """The disk has room for exactly what it holds, so only a deletion lets a write succeed."""
+
+    def used():
+        return sum(map(len, files_of(path).values()))
+
+    def write(file, offset, content, *flags, **options):
+        if used() + len(content) > capacity:
+            raise OSError(code, "No room")
+        real_write(file, offset, content, *flags, **options)
+
+    real_write, capacity = syscalls.write, used()
+    monkeypatch.setattr(syscalls, "write", write)
+    assert remove(path, "*/output/0") == 0
+    assert "train/output/0" not in open_run(path) and used() < capacity
+    assert_sound(path)
+    assert_same_tree(open_run(path).state_dict(3), trained[3]["state"])
+    capacity = used()
+    with DataSaver(path, mode="overwrite") as saver:
+        saver.save({"x": torch.ones(1)})
+    assert open_run(path).streams == ["x"]
+    assert_sound(path)
+
+
+def test_a_removed_name_can_be_recorded_again_in_a_copy_of_an_early_attempt(path):
+    def append(run):
+        with DataSaver(run, mode="append") as saver:
+            saver.save({"x": torch.ones(1), "y": torch.ones(1)})
+
+    for _ in range(3):
+        append(path)
     assert remove(path, "x") == 0
-    assert files_of("elsewhere") == before and not (path / "x").is_symlink()
+    open_run(path, attempt=0).copy("copy.zarr")
+    append("copy.zarr")
+    assert open_run("copy.zarr")["x"].steps == [1]
+    assert list(Reader("copy.zarr").streams["x"]) == [(1, 0, 0)]
 
 
 @pytest.mark.parametrize("is_appended_to", [False, True])
@@ -160,7 +242,7 @@ def test_a_kill_at_any_point_leaves_all_of_the_streams_or_none(path, monkeypatch
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("put", "delete"):
+        for name in ("put", "remove"):
             patch.setattr(LocalStore, name, copying_first(getattr(LocalStore, name)))
         assert remove(path, "x*") == 0
 

@@ -225,7 +225,7 @@ def test_a_folder_in_use_is_left_alone(run, tmp_path):
 
     other = open_store("busy/.partial")
     other.make_folder("")
-    other.lock("lock", b"")
+    other.lock("lock")
     other.put("x.memmap", b"theirs")
     with pytest.raises(TapError, match="another process is exporting"):
         run.to_memmap("busy", {"x": "x"})

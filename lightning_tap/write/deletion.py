@@ -1,11 +1,13 @@
-"""Deleting an old run's files, and none that a user has put among them.
+"""Deleting a run's files, but none that a user has put among them, and none behind a link.
 
 The files are known by their names and their metadata, not by the markers. A writer that was killed
 leaves parts that no marker lists, and `mode="overwrite"` must also clear a run that is damaged.
 """
 
+import errno
 import json
 import re
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from lightning_tap.config.values import STAGES
@@ -26,17 +28,51 @@ _MAY_LINK_TO_PARTS = re.compile(rf"(?:{'|'.join(STAGES)})(?:/[^/]+)?|{_STREAM}(?
 
 def delete_run_files(store: Store) -> None:
     """Delete the parts, their groups and the markers. The root and the lock stay."""
-    files = [key for name in store.children() for key in store.files_under(name)]
+    delete_parts(store)
+    store.remove_all([key for key in store.files_under(OWN) if _MARKER_FILE.fullmatch(key)])
+
+
+def write_making_room(write: Callable[[], None], delete: Callable[[], None]) -> None:
+    """Write the file that hides what is about to be deleted. On a full disk, delete first.
+
+    A kill in between then leaves a damaged run, which the same command repairs.
+    """
+    try:
+        write()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        delete()
+        write()
+
+
+def delete_parts(
+    store: Store, streams: Collection[str] | None = None, in_use: Collection[str] = ()
+) -> None:
+    """Delete the parts of the streams at these paths, or of all, and the groups left empty.
+
+    The parts that are `in_use` stay. A link to parts is deleted if it leads to none of those.
+    """
+    chosen = set(streams or ())
+    above = {group for path in chosen for group in _groups_above(path)}
+    kept = {*in_use, *(group for path in in_use for group in _groups_above(path))}
+
+    def goes(path: str) -> bool:
+        is_chosen = streams is None or path in above or chosen & {path, path.rpartition("/")[0]}
+        return bool(is_chosen) and path not in kept
+
+    tops = store.children() if streams is None else {path.split("/")[0] for path in chosen}
+    files = [key for name in tops for key in store.files_under(name)]  # this follows no link
     in_parts = {key: found[1] for key in files if (found := _PART_FILE.fullmatch(key))}
-    parts = sorted(set(in_parts.values()))
+    parts = sorted(filter(goes, set(in_parts.values())))
     verdicts = store.map(lambda path: _is_our_part(store, path), parts)
     ours = {path for path, is_ours in zip(parts, verdicts, strict=True) if is_ours}
-    to_delete = [key for key, path in in_parts.items() if path in ours]
-    links = [key for key in files if _links_to_parts(store, key)]
-    to_delete += links + [key for key in files if _MARKER_FILE.fullmatch(key)]
+    links = [key for key in files if goes(key) and _links_to_parts(store, key)]
+    to_delete = links + [key for key, path in in_parts.items() if path in ours]
 
     # A group goes with its parts, unless it has attributes or nodes of the user's.
-    groups = {group for path in [*ours, *links] for group in _groups_above(path)} - {OWN}
+    groups = {group for path in [*ours, *links] for group in _groups_above(path)}
+    groups = (groups | above | chosen) - kept - {OWN}
     remaining = set(files).difference(to_delete)
     candidates = sorted(groups)
     documents = store.map(lambda path: store.get(f"{path}/{nodes.METADATA}"), candidates)
