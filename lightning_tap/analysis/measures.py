@@ -1,11 +1,11 @@
 """A few numbers for each record of a stream, from whole tensors, `stats` and `moments` alike.
 
 The report, `run.to_pandas` and `explain` all use these. Tensors are read in pieces, so a record may
-have any size.
+have any size. Where a mask applies to a record, only its real positions count.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -129,15 +129,17 @@ def _fill(records: Records, part: StoredPart, sums: NDArray[Any], want: Wanted) 
         units = _Units.of(part, shape, len(own), want)
         fields = SUMMARY_FIELDS.get(part.info.reduce or "")
         stride = length if fields else _AT_ONCE
+        masks = [records.mask(index) for index in range(first, last)] if records.masks else []
         for offset in range(0, length, stride):
             count = len(own) * min(stride, length - offset)
             values = part.read(start + offset, start + offset + count).reshape(len(own), -1)
+            real = _real_elements(masks, length, offset, values.shape[1])
             if fields:
                 _add_summary(own, dict(zip(fields, values.T.astype(float), strict=True)))
             else:
-                _add_values(own, np.abs(values) if values.dtype.kind == "c" else values, want)
+                _add_values(own, np.abs(values) if values.dtype.kind == "c" else values, want, real)
             if units:
-                units.add(values, offset)
+                units.add(values if real is None else np.where(real, values, 0), offset)
             yield (first + (offset + count) / length) / len(records)
         if units:
             own["units"], own["dead"] = units.alive.shape[1], (~units.alive).sum(1)
@@ -156,7 +158,27 @@ def _groups(records: Records, row_size: int) -> Iterator[tuple[int, int]]:
         yield from ((index, min(index + stride, end)) for index in range(first, end, stride))
 
 
-def _add_values(sums: NDArray[Any], values: NDArray[Any], wanted: Wanted) -> None:
+def _real_elements(
+    masks: Sequence[NDArray[np.bool_] | None], length: int, offset: int, count: int
+) -> NDArray[np.bool_] | None:
+    """Say which of `count` elements from `offset` on are real, in records of a given length."""
+    if all(mask is None for mask in masks):
+        return None
+    real = np.ones((len(masks), count), bool)
+    for row, mask in zip(real, masks, strict=True):
+        if mask is not None:
+            row[:] = mask.reshape(-1)[np.arange(offset, offset + count) // (length // mask.size)]
+    return real
+
+
+def _add_values(
+    sums: NDArray[Any], values: NDArray[Any], wanted: Wanted, real: NDArray[np.bool_] | None = None
+) -> None:
+    """Take in a line of values for each record, or only those that are `real`."""
+    if real is not None:
+        for index in np.flatnonzero(real.any(1)).tolist():
+            _add_values(sums[index : index + 1], values[index, real[index]][None], wanted)
+        return
     before = sums["count"] - sums["nonfinite"]
     sums["count"] += values.shape[1]
     sums["zeros"] += np.count_nonzero(values == 0, axis=1 if len(values) > 1 else None)

@@ -53,14 +53,15 @@ class _Candidate(NamedTuple):
 def first_nonfinite(reader: RunReader, names: Sequence[str]) -> NonFinite | None:
     """Search the streams, the small ones first. After a hit, later records need not be read."""
     sizes = {name: reader.recorded_bytes(name) for name in names}
-    loss_is_scaled = reader.loss_is_scaled
+    loss_is_scaled, has_masks = reader.loss_is_scaled, reader.has_masks
     first: _Candidate | None = None
     new_masks: list[_Candidate] = []
     overflows: list[_Candidate] = []
     for name in sorted(sizes, key=sizes.__getitem__):
         records = reader.scan(name)
         summaries = (f"{name}@{how}" for how in SUMMARY_FIELDS if f"{name}@{how}" in sizes)
-        if any(
+        # A summary that a mask applied to leaves out the padding, which may hold the first NaN.
+        if not has_masks and any(
             Source.of(reader, other).summary and _keys(records) <= _keys(reader.scan(other))
             for other in summaries
         ):

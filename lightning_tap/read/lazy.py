@@ -39,9 +39,8 @@ def to_dask(rows: Rows, block_size: int | str | None) -> "dask.array.Array":
     graph = {}
     for number, (start, stop) in enumerate(pairwise(cuts)):
         records, first = rows.around(start, stop)
-        task = partial(
-            _read, replace(records, partial_steps=(), removed={}), start - first, stop - first
-        )
+        records = replace(records, partial_steps=(), removed={}, masks={})
+        task = partial(_read, records, start - first, stop - first)
         graph[name, number, *[0] * len(rows.row_shape)] = (task,)
     chunks = (tuple(np.diff(cuts).tolist()), *((length,) for length in rows.row_shape))
     return dask.array.Array(graph, name, chunks, meta=meta)

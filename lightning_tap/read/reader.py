@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 
 from lightning_tap.errors import ConfigError, NotRecordedError, nearest
 from lightning_tap.format import tagged
+from lightning_tap.format.masks import MASKS
 from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName, natural_order
 from lightning_tap.read.part import StoredPart
-from lightning_tap.read.records import Records
+from lightning_tap.read.records import MaskStream, Records
 from lightning_tap.read.stream import INCOMPLETE, Stream
 from lightning_tap.read.view import take_view
 from lightning_tap.store import Store, open_store
@@ -50,6 +51,7 @@ class RunReader:
         self._records: dict[str, Records] = {}
         self._tied: dict[str, dict[str, str]] = {}
         self._sorted_names: list[str] | None = None
+        self._masks = self._find_masks()
 
     @property
     def streams(self) -> list[str]:
@@ -91,6 +93,11 @@ class RunReader:
     def loss_is_scaled(self) -> bool:
         """Whether a loss scaler was in use, so that gradients may overflow harmlessly."""
         return any(marker.loss_is_scaled for ranks in self.view.markers for marker in ranks)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a rule had a `mask`, so that its statistics say nothing about the padding."""
+        return any(MASKS in marker.extra for ranks in self.view.markers for marker in ranks)
 
     def __getitem__(self, name: str) -> Stream:
         if name not in self:
@@ -186,7 +193,21 @@ class RunReader:
     def _load(self, name: str, parts: Sequence[StoredPart]) -> Records:
         stage = parts[0].stream.stage
         partial_steps = self.view.partial_steps.get(stage, ())
-        return Records.of(name, parts, partial_steps, self.withheld_steps(stage), self.view.removed)
+        withheld_steps = self.withheld_steps(stage)
+        records = Records.of(name, parts, partial_steps, withheld_steps, self.view.removed)
+        return replace(records, masks=self._masks[name]) if name in self._masks else records
+
+    def _find_masks(self) -> dict[str, dict[int, MaskStream]]:
+        """Return, for each stream that a mask applies to, the mask of each attempt."""
+        found: dict[str, dict[int, MaskStream]] = {}
+        masks: dict[str, MaskStream] = {}
+        for attempt, markers in enumerate(self.view.markers):
+            for mask, names in (item for m in markers for item in m.extra.get(MASKS, {}).items()):
+                if mask in self:
+                    stream = masks.setdefault(mask, MaskStream(self.parts(mask)))
+                    for name in names:
+                        found.setdefault(name, {})[attempt] = stream
+        return found
 
     def _recorded_in(self, stage: str, span: range) -> list[int]:
         """List the steps in a range at which the last attempt has committed any record."""

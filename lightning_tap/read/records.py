@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import COLUMNS, UNKNOWN, columns
+from lightning_tap.format.masks import fits
 from lightning_tap.read.chunk_reads import ReadPlan
 from lightning_tap.read.distributed import ShardedTensor
 from lightning_tap.read.part import StoredPart, load_each
@@ -33,6 +34,8 @@ class Records:
     """Those that are hidden since some ranks lack them."""
     removed: Mapping[str, int] = field(default_factory=dict)
     """As `View.removed`."""
+    masks: Mapping[int, "MaskStream"] = field(default_factory=dict)
+    """By attempt, the masks that the stream's rule named."""
 
     @classmethod
     def of(
@@ -68,6 +71,7 @@ class Records:
             self.partial_steps,
             self.withheld_steps,
             self.removed,
+            self.masks,
         )
 
     def __len__(self) -> int:
@@ -140,6 +144,11 @@ class Records:
         first = self.offset(index)
         return self.part(index).read(first + start, first + stop)
 
+    def mask(self, index: int) -> NDArray[np.bool_] | None:
+        """Return which positions of a record's leading axes are real, if a mask applies to it."""
+        masks = self.masks.get(int(self.table["attempt"][index])) if self.masks else None
+        return masks.of(self, index) if masks else None
+
     def joined(self) -> NDArray[Any]:
         """Make one array of the ranks' records of one tensor."""
         info = self.part(0).info
@@ -175,6 +184,25 @@ class Records:
     def _sharded_tensor(self) -> ShardedTensor:
         pieces = [(self.part(i), self.offset(i), shape) for i, shape in enumerate(self.shapes())]
         return ShardedTensor(self.name, int(self.step_column[0]), pieces)
+
+
+class MaskStream:
+    """A stream with a mask for each step and rank. Its files are read when they are needed."""
+
+    def __init__(self, parts: Sequence[StoredPart]) -> None:
+        self._parts = parts
+
+    @cached_property
+    def _records(self) -> Records:
+        return Records.of(str(self._parts[0].stream), self._parts)
+
+    def of(self, records: Records, index: int) -> NDArray[np.bool_] | None:
+        """Return the mask of a record's step and rank, if there is one and it fits the record."""
+        masks = self._records.at(records.table["step"][index])
+        for own in np.flatnonzero(masks.table["rank"] == records.table["rank"][index]).tolist():
+            if masks.part(own).info.torch_dtype and fits(masks.shape(own), records.shape(index)):
+                return masks.array(own).astype(bool)
+        return None
 
 
 def is_among(numbers: Ints, wanted: int | Iterable[int]) -> NDArray[np.bool_]:
