@@ -1,5 +1,6 @@
 import gc
 import logging
+import random
 import signal
 import threading
 
@@ -20,6 +21,14 @@ pytest.register_assert_rewrite("tests.support")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-sweeps",
+        action="store_true",
+        help="try every call, line and file operation of a sweep, and not a seeded sample",
+    )
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
@@ -34,6 +43,27 @@ def pytest_collection_finish():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.zarr"
+
+
+@pytest.fixture
+def sweep(request):
+    """Return a function that thins out a sweep's cases, unless `--full-sweeps` is given.
+
+    `sweep(cases, one_in=8)` yields one case out of each eight in a row, the same ones in every
+    run, and also those at the positions in `always`. The cases may be endless. A sweep that ends
+    with `assert call > 100` needs `always=[100]`, or it could jump over that bound.
+    """
+    dice = random.Random(request.node.name)
+    is_full = request.config.getoption("--full-sweeps")
+
+    def sample(cases, one_in, always=()):
+        for position, case in enumerate(cases):
+            if position % one_in == 0:
+                chosen = position + dice.randrange(one_in)
+            if is_full or position == chosen or position in always:
+                yield case
+
+    return sample
 
 
 @pytest.fixture(autouse=True)

@@ -93,7 +93,7 @@ def test_reading_loads_neither_torch_nor_lightning():
         from lightning_tap import Run, Stream, cli, open_run
         print(sorted({"torch", "lightning"} & sys.modules.keys()))
     """
-    assert run_python(code) == "[]\n"
+    assert run_python(code, fresh=True) == "[]\n"
 
 
 @pytest.mark.parametrize("name", lightning_tap.__all__)

@@ -50,7 +50,8 @@ def test_reading_needs_only_what_the_manual_says_to_install(path):
     required = {re.match(r"[\w-]+", line)[0] for line in PROJECT["dependencies"]}
     left_out = required - {*re.findall(r"[\w-]+", command), "pyyaml"}  # zarr brings that one
     assert "torch" in left_out
-    out = run_python(WITHOUT_TORCH, path, *(name.replace("-", "_") for name in left_out))
+    modules = [name.replace("-", "_") for name in left_out]
+    out = run_python(WITHOUT_TORCH, path, *modules, fresh=True)
     assert out.splitlines()[-1] == str(model.seen["train/output/head"][5].tolist())
 
 
@@ -68,6 +69,6 @@ def test_a_missing_extra_gives_the_command_that_installs_it(path):
             except TapError as error:
                 print(error)
     """
-    extras = re.findall(r"pip install '\.\[(\w+)\]'", run_python(code, path))
+    extras = re.findall(r"pip install '\.\[(\w+)\]'", run_python(code, path, fresh=True))
     assert extras == ["dask", "s3"]
     assert set(extras) < PROJECT["optional-dependencies"].keys()

@@ -45,22 +45,22 @@ def test_an_optimizer_that_refuses_hooks_leaves_nothing_behind(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["opening", "closing"])
-def test_ctrl_c_at_any_call_of_a_recorder_leaves_nothing_behind(path, moment):
+def test_ctrl_c_at_any_call_of_a_recorder_leaves_nothing_behind(path, sweep, moment):
     model = Tiny()
     optimizer = model.configure_optimizers()
-    for call in itertools.count():
-        with suppress(KeyboardInterrupt), ExitStack() as sweep:
+    for call in sweep(itertools.count(), one_in=8, always=[30]):
+        with suppress(KeyboardInterrupt), ExitStack() as tracing:
             if moment == "opening":
-                sent = sweep.enter_context(signal_at_call(call))
+                sent = tracing.enter_context(signal_at_call(call))
             with Recorder(
                 model, path, optimizers=optimizer, mode="overwrite", **SETTINGS
             ) as recorder:
-                sweep.close()
+                tracing.close()
                 with recorder.step():
                     model.training_step(torch.ones(1)).backward()
                     optimizer.step()
                 if moment == "closing":
-                    sent = sweep.enter_context(signal_at_call(call))
+                    sent = tracing.enter_context(signal_at_call(call))
         if moment == "closing":
             assert open_run(path)["train/input/self"].steps == [0], sent
         assert_nothing_is_left(path, model, [optimizer], sent)
@@ -95,8 +95,8 @@ def sweeping(tap, hook, call, signal_number, when=lambda *_: True):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_train_start", "on_train_end"])
-def test_ctrl_c_at_any_call_of_a_tap_leaves_nothing_behind(path, hook):
-    for call in itertools.count():
+def test_ctrl_c_at_any_call_of_a_tap_leaves_nothing_behind(path, sweep, hook):
+    for call in sweep(itertools.count(), one_in=10, always=[30]):
         model, tap = Tiny(), ActivationTap(path, mode="overwrite", **SETTINGS)
         sent = sweeping(tap, hook, call, signal.SIGINT)
         with suppress(SystemExit):
@@ -123,9 +123,9 @@ def on_sigusr1():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*resuming from a checkpoint that ended before")
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
-def test_a_checkpoint_from_a_signal_handler_resumes_without_a_hole(path, on_sigusr1, hook):
+def test_a_checkpoint_from_a_signal_handler_resumes_without_a_hole(path, on_sigusr1, sweep, hook):
     states = []
-    for call in itertools.count():
+    for call in sweep(itertools.count(), one_in=6, always=range(11)):
         model, tap = Tiny(), ActivationTap(path, mode="overwrite", **SETTINGS)
         on_sigusr1(lambda: model.trainer.save_checkpoint("requeued.ckpt"))  # noqa: B023
         sent = sweeping(tap, hook, call, signal.SIGUSR1, lambda *given: given[-1] == 1)
@@ -155,9 +155,11 @@ def test_a_recorders_state_from_a_signal_handler_is_right_or_refused(path, on_si
     on_sigusr1(take_state)
     with Recorder(model, path, layers="self", quiet=True) as recorder:
         for step in itertools.count():
-            with ExitStack() as sweep, recorder.step():
+            with ExitStack() as tracing, recorder.step():
                 model(torch.tensor([step]))
-                sent = sweep.enter_context(signal_at_call(step, signal.SIGUSR1, ("lightning_tap",)))
+                sent = tracing.enter_context(
+                    signal_at_call(step, signal.SIGUSR1, ("lightning_tap",))
+                )
             if not sent:
                 break
     assert len(states) > 3

@@ -118,5 +118,5 @@ def test_it_needs_no_torch(reference, buggy):
         from lightning_tap.cli import main
         sys.exit(main(["diff", *sys.argv[1:], "-o", "diff.html"]))
     """
-    assert STREAM in run_python(code, reference, buggy, status=3)
+    assert STREAM in run_python(code, reference, buggy, status=3, fresh=True)
     assert Path("diff.html").read_text().count("first divergence</text>") == 2

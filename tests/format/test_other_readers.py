@@ -63,4 +63,4 @@ def test_a_bfloat16_run_with_every_kind_and_codec(path):
     expected["wide/rank0-attempt4/data"] = wide.repeat(1, 4, 1).flatten(0, 1).float()
     np.savez("expected.npz", **{key: tensor.numpy() for key, tensor in expected.items()})
     arrays = [file for file in path.rglob("zarr.json") if '"array"' in file.read_text()]
-    assert int(run_python(READERS, path, "expected.npz")) == len(arrays)
+    assert int(run_python(READERS, path, "expected.npz", fresh=True)) == len(arrays)

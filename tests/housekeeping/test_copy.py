@@ -60,7 +60,7 @@ def test_a_whole_copy_of_a_released_run_is_made_without_torch(released):
         assert main(["remove", "pruned.zarr", "--streams", "*8", "--yes"]) == 0
     """
     before = files_of(released)
-    run_python(code, released)
+    run_python(code, released, fresh=True)
     assert files_of(released) == before
     assert_sound("copy.zarr")
     np.testing.assert_equal(contents("copy.zarr"), contents(released))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support import fork_server
+
 ROOT = Path(__file__).parents[2]
 PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
@@ -49,20 +51,25 @@ def files_of(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
-def start_python(code, *arguments, **options):
-    """Start a script, which can import `tests.support`."""
+def start_python(code, *arguments, fresh=False, **options):
+    """Start a script, which can import `tests.support`, and return its `Popen`.
+
+    Its process is forked from one that has imported torch and Lightning already. Pass `fresh=True`
+    for a new interpreter, where a test is about imports or about what is read while importing.
+    """
     script = Path(f"script{len(list(Path().glob('script*.py')))}.py")
     script.write_text(textwrap.dedent(code))
-    return subprocess.Popen(
-        [sys.executable, script, *map(str, arguments)],
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
-        env={**os.environ, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1"},
-    )
+    command = [str(script), *map(str, arguments)]
+    environment = {**os.environ, "PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1"}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    if fresh or not fork_server.can_start(options):
+        return subprocess.Popen([sys.executable, *command], env=environment, **options)
+    return fork_server.start(command, environment, **options)
 
 
-def run_python(code, *arguments, status=0):
+def run_python(code, *arguments, status=0, fresh=False):
     """Run a script to its end, and return what it printed."""
-    with start_python(code, *arguments) as process:
+    with start_python(code, *arguments, fresh=fresh) as process:
         try:
             out, err = process.communicate(timeout=300)
         finally:

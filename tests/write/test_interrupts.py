@@ -79,9 +79,9 @@ def assert_nothing_is_left(path):
 
 
 @pytest.mark.slow
-def test_ctrl_c_at_any_call_of_an_opening_leaves_nothing_behind(tmp_path):
+def test_ctrl_c_at_any_call_of_an_opening_leaves_nothing_behind(tmp_path, sweep):
     DataSaver(tmp_path / "first").close()  # imports what is imported on first use
-    for call in itertools.count():
+    for call in sweep(itertools.count(), one_in=8, always=[100]):
         path, opened = tmp_path / str(call), []
         was_sent = signal_at_call(call, lambda: opened.append(DataSaver(path)))  # noqa: B023
         for saver in opened:
@@ -94,8 +94,10 @@ def test_ctrl_c_at_any_call_of_an_opening_leaves_nothing_behind(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "simulated gpu"])
-def test_ctrl_c_at_any_call_of_a_closing_loses_and_leaves_nothing(monkeypatch, tmp_path, device):
-    for call in itertools.count():
+def test_ctrl_c_at_any_call_of_a_closing_loses_and_leaves_nothing(
+    monkeypatch, tmp_path, sweep, device
+):
+    for call in sweep(itertools.count(), one_in=4, always=[30]):
         if device != "cpu":
             World(monkeypatch, call)
         saver = DataSaver(path := tmp_path / str(call), host_memory="1MiB", device_memory="1MiB")
@@ -110,7 +112,7 @@ def test_ctrl_c_at_any_call_of_a_closing_loses_and_leaves_nothing(monkeypatch, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "simulated gpu"])
-def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, device):
+def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, sweep, device):
     def step(number):  # "turning" opens a new part in step 1, and buffers and chunks fill up
         generator = torch.Generator().manual_seed(number)
         return {
@@ -119,7 +121,7 @@ def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, de
             "grouped": torch.randn(2, 3, generator=generator).double(),
         }
 
-    for line in itertools.count():
+    for line in sweep(itertools.count(), one_in=10, always=[100]):
         if device != "cpu":
             World(monkeypatch, line)
         path = tmp_path / str(line)

@@ -53,7 +53,7 @@ def copy_at_each_file_operation(monkeypatch, path, note):
     return copies
 
 
-def test_a_kill_at_every_file_operation(monkeypatch, path, capsys):
+def test_a_kill_at_every_file_operation(monkeypatch, path, capsys, sweep):
     flushed = [0]
     with monkeypatch.context() as patch:
         copies = copy_at_each_file_operation(patch, path, lambda: flushed[0])
@@ -67,7 +67,9 @@ def test_a_kill_at_every_file_operation(monkeypatch, path, capsys):
                         flushed[0] = number + 1
     assert len(copies) > 300
     shown = set()
-    for place, promised in copies:
+    # The first copy after each flush is always tried, since it has the most to lose.
+    flushes = [n for n in range(1, len(copies)) if copies[n][1] != copies[n - 1][1]]
+    for place, promised in sweep(copies, one_in=6, always=flushes):
         if (place / "zarr.json").exists():
             count = assert_whole(open_run(place))
             assert main(["verify", str(place)]) == 0, capsys.readouterr().err

@@ -130,12 +130,14 @@ def has_torn_index(path):
 
 
 @pytest.mark.slow
-def test_a_loss_of_power_at_every_file_operation(monkeypatch, tmp_path):
+def test_a_loss_of_power_at_every_file_operation(monkeypatch, tmp_path, sweep):
     images, shown, folder = images_of_a_life(monkeypatch, tmp_path / "disk"), set(), tmp_path / "up"
     assert len(images) > 500
     monkeypatch.setattr(os, "fsync", lambda file: None)  # only to save time from here on
     monkeypatch.setattr(os, "fdatasync", lambda file: None)
-    for number, (image, promise) in enumerate(images):
+    # The first image after each flush is always tried, since it has the most to lose.
+    flushes = [n for n in range(1, len(images)) if images[n][1] != images[n - 1][1]]
+    for number, (image, promise) in enumerate(sweep(images, one_in=6, always=flushes)):
         path, seed, count = check(image, promise, folder)
         shown.add((seed, count))
         if number % 16 == 0:
