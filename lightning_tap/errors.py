@@ -54,6 +54,14 @@ def nearest(word: str, choices: Iterable[str], count: int = 3) -> str:
     return ", ".join(map(repr, difflib.get_close_matches(word, list(choices), count, cutoff=0)))
 
 
+def require_extra(what: str, package: str, extra: str) -> None:
+    """Raise if a package that an extra installs is missing."""
+    if importlib.util.find_spec(package) is None:
+        raise TapError(
+            f"{what} needs an extra. In your clone of lightning-tap, run pip install '.[{extra}]'"
+        )
+
+
 def require_torch(what: str) -> None:
     """Raise if this is an installation for reading alone."""
     if importlib.util.find_spec("torch") is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.errors import NotRecordedError, TapError, require_torch
+from lightning_tap.errors import NotRecordedError, TapError, require_extra, require_torch
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.read import html, lazy
 from lightning_tap.read.decoding import decode
@@ -18,6 +18,7 @@ from lightning_tap.read.sample_ids import rows_of_sample
 if TYPE_CHECKING:
     import dask.array
     import torch
+    import xarray
 
 INCOMPLETE = (
     "some ranks lag, or died before they committed it. For the records of the others, "
@@ -215,6 +216,31 @@ class Stream:
             >>> mean = run["train/output/blocks.0"].to_dask().mean(axis=0).compute()
         """
         return lazy.to_dask(self._as_rows, block_size)
+
+    def to_xarray(self) -> "xarray.DataArray":
+        """Return the records as one labeled array, which reads only what is selected from it.
+
+        The axes are `step`, `sample`, `axis1` and so on. A tensor without a batch axis starts at
+        `axis0`, and statistics have `field`. The axes `call` and `repeat` follow `step` if the
+        records differ in them. The ranks are joined as in `read`, except that those without a batch
+        axis lie along `rank`. Where a record is shorter than others, or missing, the value is NaN.
+
+        Returns:
+            An array of the records that the stream has now. Its coordinates include `step`,
+            `epoch`, `global_step` and, if the run has them, `sample_id`.
+
+        Raises:
+            TapError: The extra `xarray` is not installed, the records are not arrays, or they
+                differ in their number of axes.
+
+        Examples:
+            >>> array = run["train/output/blocks.0"].to_xarray()
+            >>> first_unit = array.isel(axis1=0).mean("sample")
+        """
+        require_extra("to_xarray", "xarray", "xarray")
+        from lightning_tap.read.labeled import to_xarray
+
+        return to_xarray(self._records, self._records_of)
 
     def __len__(self) -> int:
         return len(self._as_rows)
