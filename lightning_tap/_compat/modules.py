@@ -28,6 +28,12 @@ def children(module: nn.Module) -> Any:
 
 
 @needed_for("Finding a model's parameters")
+def own_parameters(module: nn.Module) -> Any:
+    """Return the table of a module's own parameters, which unlike an attribute runs no code."""
+    return module._parameters
+
+
+@needed_for("Finding a model's parameters")
 def tables(modules: Iterable[nn.Module]) -> list[Any]:
     """Return the live tables in which modules keep their children and their parameters."""
     return [table for module in modules for table in (module._modules, module._parameters)]

@@ -14,7 +14,7 @@ events alone. The life of a staging buffer therefore has these hazards:
    buffer only when every chunk in it is written.
 
 The tensor itself needs no guard: it is copied on the CUDA stream that is current, as any other op
-on it would be.
+on it would be. One that is kept and used later does: see `capture/kept_tensors.py`.
 
 A batch on its way to the GPU, through `Uploader`, has these:
 
@@ -88,6 +88,12 @@ class Cuda:
         return torch.cuda.Event(blocking=True)
 
     is_capturing = staticmethod(torch.cuda.is_current_stream_capturing)
+
+    def multiplies_into_float32(self, dtype: torch.dtype) -> bool:
+        """Say whether `bmm` takes `out_dtype` for such inputs. A T4 or V100 refuses bfloat16."""
+        if torch.version.hip or dtype not in (torch.float16, torch.bfloat16):
+            return False
+        return dtype is torch.float16 or torch.cuda.get_device_capability(self._device) >= (8, 0)
 
     def allocate_pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -164,7 +170,7 @@ def on_gpu_of_rank(bound: torch.device | None, local_rank: int) -> AbstractConte
 def is_alive(cuda: Cuda) -> bool:
     """Say, without waiting, whether a GPU takes calls. After a fatal error, every call raises."""
     try:
-        _event_on(cuda, cuda.side_stream("download"))
+        event_on(cuda, cuda.side_stream("download"))
     except RuntimeError:
         return False
     return True
@@ -187,7 +193,7 @@ class DeviceBuffer:
         self.views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
         self.groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         """What staging has worked out for the groups of tensors that were last copied here."""
-        self._allocated = _event_on(cuda, self._side)
+        self._allocated = event_on(cuda, self._side)
         self._writers: list[Any] = []
 
     def view(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -219,13 +225,13 @@ class DeviceBuffer:
 
     def seal(self) -> list[Any]:
         """Return events that have all passed once everything written so far is in the buffer."""
-        return [_event_on(self._cuda, stream) for stream in self._writers]  # hazard 2
+        return [event_on(self._cuda, stream) for stream in self._writers]  # hazard 2
 
     def download(self, pinned: Tensor) -> Any:
         """Queue the copy of the first bytes to pinned memory, and return the event for its end."""
         self._writers = []
         self._cuda.copy_to_host(pinned, self.memory[: len(pinned)], self._side)
-        return _event_on(self._cuda, self._side)  # hazard 3
+        return event_on(self._cuda, self._side)  # hazard 3
 
 
 class Upload(NamedTuple):
@@ -264,7 +270,7 @@ class Uploader:
             device = {key: cuda.allocate_on(len(host[key]), side) for key in host}  # hazard 6
             for key in host:
                 cuda.copy_to_device(device[key], host[key], side)
-            copied = _event_on(cuda, side)
+            copied = event_on(cuda, side)
         finally:
             self._free.append((pinned, copied))
         return Upload(self._typed(device, rows), copied)
@@ -283,8 +289,8 @@ class Uploader:
         }
 
 
-def _event_on(cuda: Cuda, stream: Any) -> Any:
-    # Always a new event, recorded at once: waiting for an unrecorded one does nothing.
+def event_on(cuda: Cuda, stream: Any) -> Any:
+    """Return a new event that is already recorded. Waiting for an unrecorded one does nothing."""
     event = cuda.new_event()
     event.record(stream)
     return event

@@ -9,7 +9,7 @@ import random
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from contextlib import contextmanager
 
 import numpy as np
@@ -24,6 +24,7 @@ class Stream:
     def __init__(self, world):
         self.world = world
         self.queue = deque()
+        self.clock = Counter()  # for each CUDA stream, how many of its kernels this one follows
         with world.lock:
             world.streams.append(self)
 
@@ -36,6 +37,7 @@ class Stream:
 
     def wait_event(self, event):
         if event.recorded:  # as in CUDA, waiting for an unrecorded event does nothing
+            self.clock |= event.clock
             self.enqueue(lambda: None, after=event)
 
 
@@ -45,7 +47,7 @@ class Event:
         self.recorded = self.passed = False
 
     def record(self, stream):
-        self.recorded = True
+        self.recorded, self.clock = True, stream.clock.copy()
         stream.enqueue(lambda: setattr(self, "passed", True))
 
     def query(self):
@@ -172,6 +174,9 @@ class Gpu:
         return Event(self.world)
 
     def is_capturing(self):
+        return False
+
+    def multiplies_into_float32(self, dtype):
         return False
 
     def allocate_pinned(self, size):
