@@ -1,12 +1,13 @@
 """The rule key `log`: handing reduced values to loggers once they have reached the host."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_tap.capture.reduce.summaries import finish_summaries
 from lightning_tap.format.names import StreamName
 from lightning_tap.tensors import nesting
 from lightning_tap.write.sink import Download, RecordSink, StreamSink
@@ -18,9 +19,24 @@ MOST_NUMBERS = 64
 """Each number becomes a curve, so a larger tensor is not logged."""
 
 
+class _Numbers(NamedTuple):
+    """Numbers on their way to the host. `summary` names the reduction that is to finish them."""
+
+    names: list[str]
+    download: Download
+    summary: str | None
+
+    def by_name(self) -> dict[str, float]:
+        if (values := self.download.result()) is None:
+            return {}
+        if self.summary:
+            values = finish_summaries(self.summary, values.astype(float)[None])
+        return dict(zip(self.names, values.reshape(-1).tolist(), strict=True))
+
+
 class _LoggedStep(NamedTuple):
     global_step: int
-    downloads: list[tuple[list[str | None], Download]]
+    numbers: list[_Numbers]
 
 
 class LogQueue:
@@ -37,17 +53,9 @@ class LogQueue:
         """Say which step the next numbers belong to."""
         self._global_step, self._current = global_step, None
 
-    def add_rows(
-        self,
-        streams: Sequence[StreamSink | None],
-        rows: Tensor,
-        numbers: Sequence[tuple[int, int, int]],
-    ) -> None:
-        """Log rows of `stats` or `moments`, except those that have no stream."""
-        names: list[str | None] = []
-        for stream, (call, repeat, _) in zip(streams, numbers, strict=True):
-            names += self._field_names(stream, call, repeat) if stream else [None] * rows.shape[1]
-        self._add(names, rows)
+    def add_summary(self, stream: StreamSink, started: Tensor, call: int, repeat: int) -> None:
+        """Log `stats` or `moments`, given what `start_summary` has returned."""
+        self._add(self._field_names(stream, call, repeat), started, stream.spec.reduce)
 
     def add_value(
         self, name: StreamName, value: Any, call: int, repeat: int, scale: Tensor | None
@@ -64,35 +72,29 @@ class LogQueue:
             numbers = (leaf.abs() if leaf.is_complex() else leaf).detach().reshape(-1).float()
             key = f"{self._start(name, layer, call, repeat)}/{path or reduction}"
             keys = [key] if leaf.ndim == 0 else [f"{key}.{i}" for i in range(len(numbers))]
-            self._add([*keys], numbers if scale is None else numbers / scale)
+            self._add(keys, numbers if scale is None else numbers / scale)
         return fits
 
     def send(self, is_last: bool = False) -> None:
         """Log the steps that have arrived, in order. After a failure, the last call skips gaps."""
         self._current = None
         while self._steps and self._function:
-            results = [(names, download.result()) for names, download in self._steps[0].downloads]
-            if not is_last and any(result is None for _, result in results):
+            numbers = self._steps[0].numbers
+            if not is_last and any(each.download.result() is None for each in numbers):
                 return
-            metrics = {
-                name: number
-                for names, result in results
-                if result is not None
-                for name, number in zip(names, result.reshape(-1).tolist(), strict=True)
-                if name
-            }
+            metrics = {name: value for each in numbers for name, value in each.by_name().items()}
             global_step = self._steps.popleft().global_step
             if metrics:
                 self._function(metrics, global_step)
 
-    def _add(self, names: list[str | None], numbers: Tensor) -> None:
+    def _add(self, names: list[str], numbers: Tensor, summary: str | None = None) -> None:
         if not self._function:
             return
         download = self._sink.download(numbers)
         if not (step := self._current):
             step = self._current = _LoggedStep(self._global_step, [])
             self._steps.append(step)
-        step.downloads.append((names, download))
+        step.numbers.append(_Numbers(names, download, summary))
 
     def _field_names(self, stream: StreamSink, call: int, repeat: int) -> list[str]:
         if (key := (stream, call, repeat)) not in self._names:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from lightning_tap._compat import torch_api
 from lightning_tap.capture.autocast import FingerprintSources
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
-from lightning_tap.capture.reduce.apply import reduce, start_summary
-from lightning_tap.capture.reduce.summaries import SummaryQueue, SummaryStream
+from lightning_tap.capture.reduce.apply import reduce, summarize
+from lightning_tap.capture.reduce.summaries import finish_summaries
 from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
@@ -42,7 +43,7 @@ class Route:
     """The way into one stream: applies its rule, and turns what can't be stored into a warning."""
 
     __slots__ = (
-        *("_coverage", "_fingerprints", "_logs", "_settings", "_sink", "_summaries", "_summary"),
+        *("_coverage", "_fingerprints", "_logs", "_settings", "_sink"),
         *("append", "is_direct", "name", "rule", "stream"),
     )
 
@@ -50,7 +51,6 @@ class Route:
         self,
         sink: RecordSink,
         coverage: Coverage,
-        summaries: SummaryQueue,
         logs: LogQueue,
         fingerprints: FingerprintSources,
         name: StreamName,
@@ -64,8 +64,7 @@ class Route:
         self.append: Callable[..., bool] = self._convert_and_append
         """The stream's own `append` once the route is direct. Errors must go to `on_error`."""
         self._sink, self._coverage = sink, coverage
-        self._summaries, self._logs, self._fingerprints = summaries, logs, fingerprints
-        self._summary: SummaryStream | None = None
+        self._logs, self._fingerprints = logs, fingerprints
         self._settings = rule.settings if rule else _NO_SETTINGS
 
     def record(
@@ -102,14 +101,11 @@ class Route:
                 return self._convert_and_append(value, call, repeat, scale)
         stream, how = self.stream or self._open(value), self._settings.reduce
         axis, is_logged = self._batch_axis(stream), self._settings.log
-        if how and self._summary:
-            partial = start_summary(how, value, scale)
-            if values.is_dense(partial.values):
-                self._summary.append_partial(partial, call, repeat)
-                return True
-            value, scale, axis = partial.result(), None, 0
+        if how and how.is_summary:
+            value, scale, axis = summarize(how, value, scale), None, 0
             if is_logged:
-                self._logs.add_rows([stream], value[None], [(call, repeat, 0)])
+                self._logs.add_summary(stream, value, call, repeat)
+            value = torch.from_numpy(finish_summaries(how.text, value.cpu().numpy()[None])[0])
         elif how:
             if how.is_fingerprint:
                 source, batch_axis, axis = value, axis if stream.spec.row_axes else None, 0
@@ -130,11 +126,6 @@ class Route:
 
     def _open(self, value: Any) -> StreamSink:
         stream = self._sink.stream(self.name, _spec(self.name.kind, self._settings, value))
-        if (how := self._settings.reduce) and how.is_summary:
-            self._summary = SummaryStream(
-                self._summaries, stream, self._settings.log, self.on_error
-            )
-            self.append = self._summary.append
         self.stream = stream
         self._coverage.note_stream(stream, self.rule)
         if not (self._settings.reduce or self._batch_axis(stream)):
@@ -156,7 +147,8 @@ class StreamRouter:
         self.stage = ""
         """The stage of the latest step; empty before the first."""
         self._sink, self._coverage = sink, coverage
-        self.summaries, self._logs = SummaryQueue(sink, logs), logs
+        self._logs = logs
+        self.summaries = SimpleNamespace(begin_step=dict, end_step=dict)  # does nothing
         self._fingerprints = FingerprintSources(sink)
         self._routes: dict[tuple[str, str, str, bool, bool], Route] = {}
 
@@ -173,7 +165,7 @@ class StreamRouter:
         settings = rule.settings if rule else _NO_SETTINGS
         key = (self.stage, kind, name, bool(settings.window), settings.log)
         if key not in self._routes:
-            shared = self._sink, self._coverage, self.summaries, self._logs, self._fingerprints
+            shared = self._sink, self._coverage, self._logs, self._fingerprints
             self._routes.setdefault(key, Route(*shared, self.name(kind, name), rule))
         return self._routes[key]
 

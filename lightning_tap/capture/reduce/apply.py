@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_tap.capture.reduce.fingerprint import fingerprint
-from lightning_tap.capture.reduce.moments import start_moments
-from lightning_tap.capture.reduce.pieces import PartialSummary
-from lightning_tap.capture.reduce.stats import start_stats
+from lightning_tap.capture.reduce.summaries import start_summary
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.tensors.dtensor import is_sharded
 from lightning_tap.tensors.values import UnstorableError
 from lightning_tap.tensors.wrappers import plain
 
-_SUMMARIES = {"stats": start_stats, "moments": start_moments}
 _KEEP_DTYPE = {"min": torch.amin, "max": torch.amax}
 _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
     "mean": torch.mean,
@@ -31,10 +28,9 @@ def reduce(
 ) -> tuple[Any, Tensor | None]:
     """Return the reduced value, and the loss scale that its copy has yet to take out.
 
-    Only a fingerprint uses `batch_axis`, which is None for a tensor that has no samples.
+    Only a fingerprint uses `batch_axis`, which is None for a tensor that has no samples. For
+    `stats` and `moments`, call `summarize`.
     """
-    if how.is_summary:
-        return start_summary(how, value, scale).result(), None
     tensor = _local_tensor(value, how)
     with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
         if how.function:
@@ -46,15 +42,18 @@ def reduce(
         return _along_axes(how, tensor, scale)
 
 
-def start_summary(how: Reduction, value: Any, scale: Tensor | None) -> PartialSummary:
-    """Do the part of `stats` or `moments` that needs the value. The rest can be batched."""
-    start, tensor = _SUMMARIES[how.text], _local_tensor(value, how)
+def summarize(
+    how: Reduction, value: Any, scale: Tensor | None, mask: Tensor | None = None
+) -> Tensor:
+    """As `start_summary`, for any value. Only a dense tensor can have a mask."""
+    tensor = _local_tensor(value, how)
     if tensor.is_nested:
-        return start(torch.cat([item.reshape(-1) for item in tensor.unbind()]), scale)
+        items = [item.reshape(-1) for item in tensor.unbind()]
+        return start_summary(how.text, torch.cat(items), scale)
     if tensor.layout is torch.strided:
-        return start(tensor, scale)
+        return start_summary(how.text, tensor, scale, mask)
     values = tensor.to_sparse_coo().coalesce().values()  # A row that was hit twice counts once.
-    return start(values, scale, tensor.numel() - values.numel())
+    return start_summary(how.text, values, scale, more_zeros=tensor.numel() - values.numel())
 
 
 def _local_tensor(value: Any, how: Reduction) -> Tensor:

@@ -1,116 +1,92 @@
-"""Finishing the `stats` and `moments` of many tensors at once, which takes far fewer ops."""
+"""`stats` and `moments`, in two halves: before the tensor can change, and later on the host.
 
-import threading
-from collections.abc import Callable
+What the first half hands to the second is the record that a stream takes. It is one of these:
+
+- A small tensor itself, in any dtype but float64. Copying it costs training less than any op would,
+  and the records of many steps are then summarized together.
+- A float64 vector: the finished row, of a tensor on the host.
+- A float64 matrix: the readings of a tensor on a GPU.
+"""
+
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_tap._compat import torch_api
-from lightning_tap.capture.logs import LogQueue
-from lightning_tap.capture.reduce.moments import moments_of_copies
-from lightning_tap.capture.reduce.pieces import PartialSummary
-from lightning_tap.capture.reduce.stats import stats_of_copies
-from lightning_tap.tensors.values import is_dense
-from lightning_tap.write.sink import RecordSink, StreamSink
+from lightning_tap.capture.reduce import device, host, tally
 
-_MOST_ELEMENTS, _MOST_RECORDS = 1 << 20, 1024  # These bound the memory of what is waiting.
-_OF_COPIES = {"stats": stats_of_copies, "moments": moments_of_copies}
+SMALL = 1 << 16
+"""The most elements of a tensor that is handed over as it is."""
 
-_Key = tuple[Callable[[Tensor, int], Tensor], int, torch.Size, torch.dtype, torch.device]
-"""What the partial summaries of one batch have in common."""
-_Waiting = tuple[Tensor, "SummaryStream", tuple[int, int, int]]
-"""A partial summary's values, its stream, and its record's call, repeat and order."""
+SMALL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool})
+
+_MOST_RECORDS = 256  # at a time: each takes a table of counts
 
 
-class SummaryStream:
-    """A stream of `stats` or `moments`, whose records go through a queue."""
+def start_summary(
+    how: str,
+    tensor: Tensor,
+    scale: Tensor | None = None,
+    mask: Tensor | None = None,
+    more_zeros: int = 0,
+) -> Tensor:
+    """Read a dense tensor, and return a record of a few numbers for `finish_summaries`.
 
-    __slots__ = ("_finish", "_queue", "is_logged", "on_error", "stream")
-
-    def __init__(
-        self,
-        queue: "SummaryQueue",
-        stream: StreamSink,
-        is_logged: bool,
-        on_error: Callable[[Exception], None],
-    ) -> None:
-        self.stream, self.is_logged, self.on_error = stream, is_logged, on_error
-        self._queue, self._finish = queue, _OF_COPIES[str(stream.spec.reduce)]
-
-    def append(self, value: Any, call: int, repeat: int, scale: Tensor | None) -> bool:
-        """Take a small tensor like others that are waiting. For any other value, return False."""
-        if scale is not None or not is_dense(value) or torch_api.dispatch_mode_count():
-            return False
-        key = (self._finish, value.numel(), value.shape, value.dtype, value.device)
-        if key not in self._queue.batches:
-            return False
-        self._queue.add(key, value.detach().clone(), self, call, repeat)
-        return True
-
-    def append_partial(self, partial: PartialSummary, call: int, repeat: int) -> None:
-        """Take a summary that has been started."""
-        values = partial.values
-        key = (partial.finish, partial.numel, values.shape, values.dtype, values.device)
-        self._queue.add(key, values, self, call, repeat)
+    Args:
+        how: "stats" or "moments".
+        tensor: Complex numbers count by their magnitudes.
+        scale: A loss scale, by which the values are divided.
+        mask: Booleans in the shape of the tensor's leading axes. Only where it is true do values
+            count, and the others may be anything.
+        more_zeros: How many further zeros to count, which a sparse tensor leaves out.
+    """
+    dtype = torch.float64 if how == "moments" and tensor.element_size() > 4 else torch.float32
+    if tensor.numel() and not (tensor.is_cpu and type(tensor) is Tensor):
+        is_plain = how == "moments" and mask is None and not more_zeros
+        if is_plain and (reading := device.quick_moments(tensor, scale)) is not None:
+            return reading[None]
+        return device.full_readings(_pieces(tensor, scale, mask, dtype, device.PIECE), more_zeros)
+    tallies = [
+        host.tallies(how, (values if own is None else values[own]).numpy().reshape(1, -1))[0]
+        for values, own in _pieces(tensor, scale, mask, dtype, host.PIECE)
+    ]
+    if more_zeros or not tallies:
+        tallies.append(tally.of_zeros(how, more_zeros))
+    return torch.from_numpy(tally.to_rows(how, np.array([tallies]))[0].astype(np.float64))
 
 
-class SummaryQueue:
-    """Holds partial summaries until the step ends. Their records keep their place in its order."""
+def finish_summaries(how: str, records: NDArray[Any]) -> NDArray[np.float32]:
+    """Return a row of statistics for each record along the first axis."""
+    if records.dtype == np.float64:
+        if records.ndim == 2:
+            return records.astype(np.float32)
+        return tally.to_rows(how, device.tallies(how, records))
+    values = records.reshape(len(records), -1)
+    dtype = np.float64 if how == "moments" and values.itemsize > 4 else np.float32
+    count = min(_MOST_RECORDS, max(1, host.PIECE // max(1, values.shape[1])))
+    tallies = [
+        host.tallies(how, np.ascontiguousarray(values[first : first + count], dtype))
+        for first in range(0, len(values), count)
+    ]
+    return tally.to_rows(how, np.concatenate(tallies)[:, None])
 
-    def __init__(self, sink: RecordSink, logs: LogQueue) -> None:
-        self.batches: dict[_Key, list[_Waiting]] = {}
-        self._sink, self._logs = sink, logs
-        self._lock = threading.RLock()  # Each GPU's backward pass has a thread of its own.
-        self._in_step = False
-        self._elements = self._records = 0
 
-    def begin_step(self) -> None:
-        """Start to hold summaries back."""
-        self._in_step = True
-
-    def add(self, key: _Key, values: Tensor, stream: SummaryStream, call: int, repeat: int) -> None:
-        """Record a summary, now or later in the step."""
-        waiting = values, stream, (call, repeat, self._sink.reserve_order())
-        # A tensor from another CUDA stream than the default might not be ready for the batch.
-        if not self._in_step or (values.is_cuda and torch_api.current_raw_stream(key[4].index)):
-            return self._finish({key: [waiting]})
-        with self._lock:
-            self.batches.setdefault(key, []).append(waiting)
-            self._elements += values.numel()
-            self._records += 1
-        if self._elements >= _MOST_ELEMENTS or self._records >= _MOST_RECORDS:
-            self._finish(self._take())
-        return None
-
-    def end_step(self, is_partial: bool = False) -> None:
-        """Record all that is waiting. Until the next step, summaries are recorded at once.
-
-        A step that an exception has ended may lack records, so a second error is not reported.
-        """
-        self._in_step = False
-        if self.batches:
-            with torch_api.disable_dispatch_modes():
-                self._finish(self._take(), ignores_errors=is_partial)
-
-    def _take(self) -> dict[_Key, list[_Waiting]]:
-        with self._lock:
-            batches, self.batches, self._elements, self._records = self.batches, {}, 0, 0
-        return batches
-
-    def _finish(self, batches: dict[_Key, list[_Waiting]], ignores_errors: bool = False) -> None:
-        for (finish, numel, *_), batch in batches.items():
-            if not self._sink.is_open:
-                return
-            values, targets, numbers = zip(*batch, strict=True)
-            try:
-                rows = finish(torch.stack(values), numel)
-                self._sink.append_rows([target.stream for target in targets], rows, numbers)
-                if any(target.is_logged for target in targets):
-                    logged = [target.stream if target.is_logged else None for target in targets]
-                    self._logs.add_rows(logged, rows, numbers)
-            except Exception as error:
-                if not ignores_errors:
-                    for target in targets:
-                        target.on_error(error)
+def _pieces(
+    tensor: Tensor, scale: Tensor | None, mask: Tensor | None, dtype: torch.dtype, limit: int
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Yield `tensor / scale` in a floating dtype, piece by piece, each with its mask."""
+    if not tensor.numel():
+        return
+    masks: Iterator[Tensor | None] = repeat(None)
+    if mask is not None:
+        spread = mask.reshape(*mask.shape, *[1] * (tensor.ndim - mask.ndim)).expand(tensor.shape)
+        masks = tally.pieces(spread, limit)
+    elif tensor.numel() > limit and tensor.is_contiguous():
+        tensor = tensor.view(-1)  # This gives the fewest pieces.
+    for piece, own in zip(tally.pieces(tensor, limit), masks, strict=False):
+        values = (piece.abs() if piece.is_complex() else piece).resolve_neg().to(dtype)
+        yield values if scale is None else values / scale.reshape(()), own
