@@ -122,13 +122,17 @@ class StepArray:
         return values.reshape(len(indexes), *map(len, key))
 
 
-def _shapes(records: Records) -> Ints:
+def whole_shapes(records: Records) -> list[tuple[int, ...]]:
     """Return each record's shape. That of a shard is its whole tensor's."""
     shards = [part.info.shard for part in records.parts]
-    shapes = [
+    return [
         shard.global_shape if (shard := shards[owner]) else shape
         for owner, shape in zip(records.owners.tolist(), records.shapes(), strict=True)
     ]
+
+
+def _shapes(records: Records) -> Ints:
+    shapes = whole_shapes(records)
     for index, shape in enumerate(shapes):
         if len(shape) != len(shapes[0]):
             raise TapError(

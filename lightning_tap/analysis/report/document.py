@@ -1,11 +1,14 @@
 """What all HTML pages share: the style, the frame, and the check of where they go."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+from lightning_tap.analysis.explain import Explanation
 from lightning_tap.errors import ConfigError
+from lightning_tap.read import html
 
-_STYLE = """
+STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #30343b; background: white;
   max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.5rem; margin: 0; overflow-wrap: anywhere }
@@ -39,11 +42,19 @@ def checked_target(path: str | os.PathLike[str]) -> Path:
     return target
 
 
+def section_lines(explanation: Explanation) -> Iterator[str]:
+    """Lay out the findings about a step, without their title."""
+    for section in explanation.sections():
+        yield f"<p>{html.text(section.text)}</p>"
+        if section.rows:
+            yield html.table(section.heads, section.rows)
+
+
 def document(title: str, body: list[str]) -> list[str]:
     """Return the lines of a whole page. Both arguments are HTML."""
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{title}</title><style>{_STYLE}</style>"
+        f"<title>{title}</title><style>{STYLE}</style>"
     )
     return [f'<!doctype html><html lang="en"><head>{head}</head><body>', *body, "</body></html>"]

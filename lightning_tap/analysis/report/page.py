@@ -9,7 +9,7 @@ from lightning_tap.analysis import summary
 from lightning_tap.analysis.explain import Explanation, explain_triggers
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.report import catalog, plots
-from lightning_tap.analysis.report.document import checked_target, document
+from lightning_tap.analysis.report.document import checked_target, document, section_lines
 from lightning_tap.analysis.report.drawing import Picture
 from lightning_tap.analysis.report.survey import groups_of, survey, work_of
 from lightning_tap.config.values import STAGES
@@ -112,11 +112,7 @@ def _page(
     body = [f"<h1>{title}</h1>", f'<p class="faint">{html.text(summary.total(reader))}</p>']
     body += [f'<p class="{tone}">{words}</p>' for tone, words in _verdicts(reader, findings)]
     for explanation in explanations:
-        body.append(f"<h2>{html.text(explanation.title)}</h2>")
-        for section in explanation.sections():
-            body.append(f"<p>{html.text(section.text)}</p>")
-            if section.rows:
-                body.append(html.table(section.heads, section.rows))
+        body += [f"<h2>{html.text(explanation.title)}</h2>", *section_lines(explanation)]
     for stage in dict.fromkeys(stage for stage, _ in pictures):
         names = [name for of, name in pictures if of == stage]
         links = (f'<a href="#{escape(_anchor(stage, name))}">{escape(name)}</a>' for name in names)

@@ -150,7 +150,6 @@ class Pooled(NamedTuple):
 
     sums: NDArray[Any]
     bad: NDArray[np.bool_]
-    """Where there is a NaN, or an infinity that can't be a mask's."""
     extremes: NDArray[np.float64]
     """The lowest and the highest of the records' means."""
 
@@ -161,9 +160,13 @@ def pool(kind: str, at: NDArray[np.int64], sums: NDArray[Any], starts: NDArray[n
     pooled = np.empty(len(starts), SUMS)
     for name in SUMS.names or ():
         pooled[name] = np.bincount(columns, sums[name], len(starts))
+    return Pooled(pooled, is_bad(kind, pooled), _extremes(columns, sums, len(starts)))
+
+
+def is_bad(kind: str, sums: NDArray[Any]) -> Any:
+    """Say which sums count a NaN, or an infinity that can't be a mask's."""
     may_be_masked = not kind.endswith(("_grad", "loss", "update"))
-    bad = pooled["nonfinite"] > pooled["neginf"] * may_be_masked
-    return Pooled(pooled, bad, _extremes(columns, sums, len(starts)))
+    return sums["nonfinite"] > sums["neginf"] * may_be_masked
 
 
 def _records(reader: RunReader, name: str, steps: range) -> Records:

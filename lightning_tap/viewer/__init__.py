@@ -1,0 +1,1 @@
+"""The interactive page, built on Bokeh. `server.Viewer` serves it."""
