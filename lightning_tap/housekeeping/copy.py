@@ -4,7 +4,6 @@ Every record is read through its checksums and written again, so a copy is in th
 its target's storage. The root is written last, and until then the copy doesn't open.
 """
 
-import os
 import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -268,13 +267,7 @@ def _noting_left_out(reader: RunReader, first: Marker, names: set[str]) -> Marke
 
 
 def _check_target(reader: RunReader, target: Store) -> None:
-    paths = [
-        os.path.realpath(store.path).replace(os.sep, "/")
-        if isinstance(store, LocalStore)
-        else store.path
-        for store in (reader.store, target)
-    ]
-    if f"{paths[1]}/".startswith(f"{paths[0]}/"):
+    if target.lies_in(reader.store):
         raise ConfigError(f"{target.path} is in the run that is copied: choose a path beside it")
     try:
         inside = target.children()

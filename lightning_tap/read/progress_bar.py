@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from html import escape
 
 from rich.console import Console
-from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+from rich.progress import DownloadColumn, MofNCompleteColumn, Progress, TransferSpeedColumn
 
 Advance = Callable[[int], None]
 
@@ -16,20 +16,21 @@ _DELAY_SECONDS = 1.0
 
 @contextmanager
 def progress_bar(
-    what: str, total_bytes: int, shown: bool = True, stays: bool = False
+    what: str, total: int, shown: bool = True, stays: bool = False, in_bytes: bool = True
 ) -> Iterator[Advance]:
-    """Show a progress bar, and yield a function that advances it by a number of bytes.
+    """Show a progress bar, and yield a function that advances it by some bytes or steps.
 
     The bar is removed at the end, and is not written to a log file, unless `stays` is set.
     """
     console = Console(stderr=True)
     if shown and console.is_jupyter:
-        yield from _in_notebook(what, total_bytes)
+        yield from _in_notebook(what, total)
         return
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+    amounts = [DownloadColumn(), TransferSpeedColumn()] if in_bytes else [MofNCompleteColumn()]
+    columns = (*Progress.get_default_columns(), *amounts)
     hidden = not (shown and (stays or console.is_terminal))
     with Progress(*columns, console=console, transient=not stays, disable=hidden) as bar:
-        task = bar.add_task(what, total=total_bytes)
+        task = bar.add_task(what, total=total)
         yield lambda count: bar.advance(task, count)
 
 

@@ -1,5 +1,6 @@
 """Putting a recorded step's state back into a model, its optimizers, schedulers and scaler."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tap._compat.containers import state_metadata, with_metadata
+from lightning_tap.capture.optimizers import parameters_of
 from lightning_tap.errors import ConfigError, NotRecordedError, warn
 from lightning_tap.format.names import without_wrappers
 from lightning_tap.format.tagged import placeholder_in
 from lightning_tap.read import structures
 from lightning_tap.read.reader import RunReader
-from lightning_tap.read.stream import no_such_step, records_of
-from lightning_tap.tensors import wrappers
+from lightning_tap.read.stream import Stream, no_such_step, records_of
+from lightning_tap.tensors import dtensor, wrappers
 
 
 def restore(
@@ -27,37 +29,60 @@ def restore(
     rank: int,
 ) -> None:
     """See `Run.restore`."""
-    plan = _RestorePlan(reader, step)
+    load = state_of_step(reader, step, model, optimizers, schedulers, scaler, rank)
+    if not load.generators:
+        streams = _random_states(reader, rank)
+        steps = streams[0].steps if streams else []
+        not_recorded = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
+        if not load.loads:
+            raise not_recorded
+        warn(f"A rerun with dropout will differ, since {not_recorded}")
+    if load.cast:
+        warn(load.cast)
+    load.apply()
+
+
+def state_of_step(
+    reader: RunReader,
+    step: int,
+    model: nn.Module | None,
+    optimizers: Sequence[Any],
+    schedulers: Sequence[Any],
+    scaler: Any,
+    rank: int,
+) -> "StateLoad":
+    """Read a step's state for these objects, and check that it fits them. They don't change yet."""
+    load = StateLoad(reader, step)
     if model is not None:
-        plan.add_model(model, structures.state_dict(reader, step))
+        load.add_model(model, structures.state_dict(reader, step))
     for number, each in enumerate(optimizers):
-        plan.add_optimizer(each, structures.optimizer_state(reader, step, number))
+        load.add_optimizer(each, structures.optimizer_state(reader, step, number))
     if schedulers:
-        plan.add_schedulers(
+        load.add_schedulers(
             schedulers, structures.state_beside_optimizer(reader, "schedulers", step)
         )
     if scaler is not None and scaler.is_enabled():
-        plan.add_scaler(scaler, structures.state_beside_optimizer(reader, "scaler", step))
-    streams = [reader[name].select(rank=rank) for name in reader if name.startswith("train/rng/")]
-    states = {
-        s.name.rpartition("/")[2]: s.tensor(step) for s in streams if len(records_of(s).at(step))
-    }
-    if not states:
-        steps = streams[0].steps if streams else []
-        not_recorded = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
-        if not plan.loads:
-            raise not_recorded
-        warn(f"A rerun with dropout will differ, since {not_recorded}")
-    plan.apply(states)
+        load.add_scaler(scaler, structures.state_beside_optimizer(reader, "scaler", step))
+    for stream in _random_states(reader, rank):
+        if len(records_of(stream).at(step)):
+            load.generators[stream.name.rpartition("/")[2]] = stream.tensor(step)
+    return load
+
+
+def _random_states(reader: RunReader, rank: int) -> list[Stream]:
+    return [reader[name].select(rank=rank) for name in reader if name.startswith("train/rng/")]
 
 
 @dataclass
-class _RestorePlan:
+class StateLoad:
     """Collects what to load, so that nothing is changed unless all of it is there."""
 
     reader: RunReader
     step: int
     loads: list[tuple[Any, Any]] = field(default_factory=list)
+    generators: dict[str, Tensor] = field(default_factory=dict)
+    cast: str | None = None
+    """Says which weight was stored in another dtype than the model has, if any was."""
 
     def add_model(self, model: nn.Module, state: Mapping[str, Any]) -> None:
         """Plan to load a model, which may be compiled or wrapped where the recorded one was not."""
@@ -100,7 +125,7 @@ class _RestorePlan:
                     f"{tuple(recorded.shape)}: give the model that was recorded"
                 )
         if cast := [name for name, (a, b) in tensors.items() if a.dtype != b.dtype]:
-            warn(
+            self.cast = (
                 f"{cast[0]} was recorded as {state[cast[0]].dtype}, unlike the model's, "
                 "so a rerun will differ: leave dtype out of the rule for state_dict"
             )
@@ -109,7 +134,7 @@ class _RestorePlan:
             prefix: metadata.get(without_wrappers(prefix), entry)
             for prefix, entry in (state_metadata(own) or {}).items()
         }
-        entries = kept | {key: state[name] for key, name in names.items()}
+        entries = kept | {key: _placed_as(own[key], state[name]) for key, name in names.items()}
         self.loads.append((model, with_metadata(entries, versions)))
 
     def _wrapped(self, like: Tensor, name: str) -> Tensor:
@@ -135,6 +160,20 @@ class _RestorePlan:
                 f"the optimizer's state at step {self.step} held a {type_name}, which can't be "
                 "rebuilt: put that into run.optimizer_state_dict(step), and load it yourself"
             )
+        parameters = parameters_of(optimizer)
+        ours = [len(group["params"]) for group in optimizer.param_groups]
+        recorded = [len(group["params"]) for group in state.get("param_groups", ())]
+        if recorded and ours != recorded:
+            raise ConfigError(
+                f"the optimizer's groups have {ours} parameters, but had {recorded} at step "
+                f"{self.step}: give the optimizer that was recorded"
+            )
+        if any(map(dtensor.is_dtensor, parameters)):
+            by_parameter = {
+                slot: {key: _placed_as(parameters[slot], value) for key, value in values.items()}
+                for slot, values in state["state"].items()
+            }
+            state = {**state, "state": by_parameter}
         self.loads.append((optimizer, state))
 
     def add_schedulers(self, schedulers: Sequence[Any], states: Sequence[Any]) -> None:
@@ -155,13 +194,26 @@ class _RestorePlan:
         plain = {k: v.item() if isinstance(v, Tensor) else v for k, v in state.items()}
         self.loads.append((scaler, plain))
 
-    def apply(self, generators: Mapping[str, Tensor]) -> None:
+    def backup(self) -> "StateLoad":
+        """Return the load that would undo this one, and any training that follows it."""
+        loads = []
+        for target, state in self.loads:
+            own = target.state_dict()
+            if isinstance(target, nn.Module):
+                copies = {key: _copy_unless_kept(value, state[key]) for key, value in own.items()}
+                own = with_metadata(copies, state_metadata(own) or {})
+            elif not hasattr(target, "param_groups"):  # loading gives an optimizer new tensors
+                own = {key: copy.copy(value) for key, value in own.items()}
+            loads.append((target, own))
+        return StateLoad(self.reader, self.step, loads)
+
+    def apply(self) -> None:
         """Load everything, and last set torch's generators, which loading might draw from."""
         for target, state in self.loads:
             target.load_state_dict(state)
             if hasattr(target, "zero_grad"):  # a state is recorded where accumulation starts
                 target.zero_grad()
-        for name, state in generators.items():
+        for name, state in self.generators.items():
             device = torch.device(name)
             if device.type == "cpu":
                 torch.set_rng_state(state)
@@ -169,3 +221,24 @@ class _RestorePlan:
                 module.set_rng_state(state, device)
             else:
                 warn(f"There is no {name} here, so dropout on another device will differ")
+
+
+def _placed_as(like: Any, value: Any) -> Any:
+    """Cut this rank's shard out of a whole tensor, if `like` is a DTensor of its shape."""
+    if not (dtensor.is_dtensor(like) and isinstance(value, Tensor) and value.shape == like.shape):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _copy_unless_kept(own: Any, loaded: Any) -> Any:
+    """Copy an entry of a state_dict, to the host if possible. Frozen weights need no copy."""
+    if not isinstance(own, Tensor):
+        return copy.deepcopy(own)
+    if nn.parameter.is_lazy(own):  # it has no values to lose
+        return loaded
+    if type(own) is not Tensor:
+        return own.clone()
+    is_kept = isinstance(loaded, Tensor) and own.data_ptr() == loaded.data_ptr()
+    return own if is_kept else own.to("cpu", copy=True)

@@ -83,6 +83,14 @@ class Store(ABC):
         with ThreadPoolExecutor(4 if is_nested else self.requests, _THREAD) as pool:
             return list(pool.map(function, items))
 
+    def real_path(self) -> str:
+        """Return `path` with any links followed, and with forward slashes."""
+        return self.path
+
+    def lies_in(self, other: "Store") -> bool:
+        """Say whether this is the other store's folder, or one inside it."""
+        return f"{self.real_path()}/".startswith(f"{other.real_path()}/")
+
     def free_bytes(self) -> int | None:
         """Return the free space, or None if it is unknown."""
         return None

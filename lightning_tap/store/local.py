@@ -149,6 +149,9 @@ class LocalStore(Store):
 
         return zarr.storage.LocalStore(self._root, read_only=True)
 
+    def real_path(self) -> str:
+        return self._root.resolve().as_posix()
+
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._root).free
 

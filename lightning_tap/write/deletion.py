@@ -32,6 +32,15 @@ def delete_run_files(store: Store) -> None:
     store.remove_all([key for key in store.files_under(OWN) if _MARKER_FILE.fullmatch(key)])
 
 
+def delete_run(store: Store) -> None:
+    """Delete a run that nobody writes to, and its folder if nothing else is in it."""
+    store.remove(nodes.METADATA)  # first, so that what a kill leaves doesn't open
+    delete_run_files(store)
+    store.remove_all(store.files_under(OWN))
+    if not store.children():
+        store.delete("")
+
+
 def write_making_room(write: Callable[[], None], delete: Callable[[], None]) -> None:
     """Write the file that hides what is about to be deleted. On a full disk, delete first.
 
