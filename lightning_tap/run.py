@@ -502,6 +502,9 @@ def compare(
     noise: Run | str | os.PathLike[str] | None = None,
     rename: Mapping[str, str] | None = None,
     *,
+    streams: str | Collection[str] | None = None,
+    ignore: str | Collection[str] | None = None,
+    steps: range | None = None,
     progress: bool = True,
 ) -> Comparison:
     """Find the first step and stream at which two runs differ by more than rounding explains.
@@ -513,14 +516,19 @@ def compare(
         noise: A rerun of `a` that differs in a harmless way. It sets the tolerances.
         rename: For layers that were renamed, a mapping from the name in `a` to the name in `b`.
             It also applies to a layer's children and parameters.
+        streams: Names or globs of the streams to compare, in which `*` stands for any text. By
+            default all.
+        ignore: Names or globs of the streams to leave out, such as a weight that a port transposes.
+        steps: The steps to compare, in every stage, such as `range(20, 30)`. By default all.
         progress: Show a progress bar, in a terminal or a notebook.
 
     Returns:
-        The result, with `verdict` ("identical", "rounding" or "diverged") and `first`.
+        The result. Its `verdict` is "identical", "rounding", "incomplete" or "diverged".
 
     Raises:
         TapError: No record could be paired.
-        ConfigError: `rename` names a layer that neither run has.
+        ConfigError: `rename` names a layer that neither run has, or `steps` is not a range.
+        NotRecordedError: A name or a glob matches no stream of either run.
         DamageError: A record can't be read.
 
     Examples:
@@ -529,7 +537,7 @@ def compare(
         ...     print(result.first.step, result.first.stream, result.first.meaning)
     """
     rerun = None if noise is None else reader_of(noise)
-    return compare_runs(reader_of(a), reader_of(b), rerun, rename, progress)
+    return compare_runs(reader_of(a), reader_of(b), rerun, rename, streams, ignore, steps, progress)
 
 
 def reader_of(run: Run | str | os.PathLike[str]) -> RunReader:

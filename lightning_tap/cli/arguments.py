@@ -17,6 +17,11 @@ _SHARED: dict[str, dict[str, Any]] = {
         "metavar": "GLOB",
         "help": "a stream, or a pattern in quotes such as 'train/output/*'; may be repeated",
     },
+    "--steps": {
+        "type": housekeeping.step_range,
+        "metavar": "START:STOP",
+        "help": "as a Python slice: 20:30 is the steps 20 to 29, and ::10 every tenth",
+    },
     "--json": {"action": "store_true", "help": "print JSON, for scripts"},
 }
 
@@ -80,7 +85,7 @@ def parser() -> argparse.ArgumentParser:
     option("--step", type=int, metavar="N", help="by default, each trigger of the flight recorder")
     option("--stage", default="train", choices=STAGES, help="the stage of that step (train)")
 
-    option = add(commands.diff, "before.zarr after.zarr -o diff.html", "--json")
+    option = add(commands.diff, "before.zarr after.zarr -o diff.html", "--streams", "--json")
     option("a", metavar="A", help="the run to trust")
     option("b", metavar="B", help="the run to check")
     option("--noise", metavar="C", help="a harmless rerun of A, which sets the tolerances")
@@ -92,6 +97,8 @@ def parser() -> argparse.ArgumentParser:
         metavar="OLD=NEW",
         help="a layer's name in A, and in B; it can be given several times",
     )
+    option("--ignore", **_SHARED["--streams"] | {"help": "streams to leave out; may be repeated"})
+    option("--steps", **_SHARED["--steps"])
     for run in "AB":
         text = f"read {run} as this attempt left it"
         option(f"--attempt-{run.lower()}", type=int, metavar="N", help=text)
@@ -122,12 +129,7 @@ def parser() -> argparse.ArgumentParser:
     example = "demo.zarr part.zarr --streams 'train/output/*' --steps 20:30"
     option = add(housekeeping.copy, example, "run", "--streams", "--attempt", "--json")
     option("out", metavar="OUT", help="a new or empty folder, or a URL")
-    option(
-        "--steps",
-        type=housekeeping.step_range,
-        metavar="START:STOP",
-        help="as a Python slice: 20:30 is the steps 20 to 29, and ::10 every tenth",
-    )
+    option("--steps", **_SHARED["--steps"])
 
     option = add(housekeeping.remove, "demo.zarr --streams '*/output_grad/*'", "run", "--json")
     option("--streams", required=True, **_SHARED["--streams"])

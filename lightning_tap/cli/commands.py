@@ -18,8 +18,7 @@ from lightning_tap.read.reader import open_reader
 from lightning_tap.read.verify import chunk_count, problems
 from lightning_tap.run import compare, open_run
 
-DIVERGED = 3
-"""The exit status of `diff` for runs that diverge."""
+_DIFF_STATUSES = {"identical": 0, "rounding": 0, "diverged": 3, "incomplete": 4}
 
 
 def demo(arguments: Namespace) -> int:
@@ -139,7 +138,8 @@ def diff(arguments: Namespace) -> int:
     """Say where two runs diverge.
 
     It names the first step and stream that differ by more than rounding explains. Exits with 3 if
-    there is one, and with 0 if the runs are identical or differ only by rounding.
+    there is one, with 4 if nothing diverged but a run lacks layers or steps, and with 0 if the runs
+    are identical or differ only by rounding.
     """
     rename = {}
     for text in arguments.rename:
@@ -151,7 +151,8 @@ def diff(arguments: Namespace) -> int:
         checked_target(arguments.output)  # now, since comparing may take long
     a = open_run(arguments.a, attempt=arguments.attempt_a)
     b = open_run(arguments.b, attempt=arguments.attempt_b)
-    result = compare(a, b, arguments.noise, rename)
+    scope = {key: getattr(arguments, key) for key in ("streams", "ignore", "steps")}
+    result = compare(a, b, arguments.noise, rename, **scope)
     page = str(result.report(arguments.output)) if arguments.output else None
     if arguments.json:
         _print_json(**result.to_dict(), report=page)
@@ -159,7 +160,7 @@ def diff(arguments: Namespace) -> int:
         print(result)
         if page:
             print(f"The plots are in {page}.")
-    return DIVERGED if result.first else 0
+    return _DIFF_STATUSES[result.verdict]
 
 
 def export(arguments: Namespace) -> int:

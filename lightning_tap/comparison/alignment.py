@@ -4,12 +4,11 @@ import math
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lightning_tap.comparison.difference import Difference
+from lightning_tap.comparison.matrix import Matrix
 from lightning_tap.comparison.measurement import ROLES, Measurement
 from lightning_tap.config.values import STAGES
 from lightning_tap.format.names import STRUCTURE, StreamName
@@ -62,13 +61,6 @@ def _batch(ids: SampleIds, step: int) -> list[SampleId]:
     return [sample for rank in ids.ranks(step) for sample in ids.at(step, rank) or ()]
 
 
-def reordered(array: NDArray[Any], order: list[int]) -> NDArray[Any]:
-    """Put the samples of an array in another order. A sample may span several rows."""
-    if not array.ndim or not array.size or len(array) % len(order):
-        return array
-    return array.reshape(len(order), -1)[order].reshape(array.shape)
-
-
 class RankScale:
     """The factors between the gradients and losses of runs with different numbers of ranks.
 
@@ -80,15 +72,19 @@ class RankScale:
         self.factors: dict[tuple[str, float], float] = {}
         """By family of kinds, and B's number of ranks divided by A's."""
 
-    def of(self, kind: str, ranks_ratio: float, a: NDArray[Any], b: NDArray[Any]) -> float:
+    def of(self, kind: str, ranks_ratio: float, a: Matrix, b: Matrix) -> float:
         """Return what to divide B's record by."""
         family = scaled_family(kind)
         if not family or ranks_ratio == 1:
             return 1.0
         if (key := (family, ranks_ratio)) not in self.factors:
-            x, y = (np.asarray(v, np.float64).reshape(-1) for v in (a, b))
             with np.errstate(all="ignore"):
-                factor, likeness = (x @ y) / (x @ x), (x @ y) / np.sqrt((x @ x) * (y @ y))
+                products = np.zeros(3)
+                for _, *blocks in a.blocks(b):
+                    x, y = (np.asarray(block, np.float64).reshape(-1) for block in blocks)
+                    products += x @ y, x @ x, y @ y
+                xy, xx, yy = products
+                factor, likeness = xy / xx, xy / np.sqrt(xx * yy)
             if not likeness > 0.9:
                 return 1.0
             usual = (1.0, ranks_ratio, 1 / ranks_ratio)

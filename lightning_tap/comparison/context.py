@@ -79,6 +79,8 @@ class StepErrors:
         self.output_size = 1.0
         """The root mean square of the latest activation."""
         self.has_forward = self.has_backward = self.changes_sign = False
+        self.next_activations: dict[str, int] = {}
+        """By the last word of a layer's name, how far `passes` has searched for another layer."""
         self._units = 0
 
         sizes = defaultdict(list)

@@ -51,7 +51,7 @@ class ErrorTable:
         """Yield each step's measurements, and those of the noise, in the order of execution."""
         rows = self._database.execute(
             "SELECT stage, step, is_noise, measurement FROM measured "
-            "ORDER BY attempt, updates, is_training, stage, step, phase, position"
+            "ORDER BY attempt, updates, is_training, stage, step, phase, position, rowid"
         )
         for _, group in groupby(rows, itemgetter(0, 1)):
             measurements: list[Measurement] = []

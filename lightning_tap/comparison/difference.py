@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_BLOCK_ELEMENTS = 1 << 20  # converted to float64 at a time
+from lightning_tap.comparison.matrix import Matrix
+
 _MEDIAN_ELEMENTS = 1 << 16  # a median is taken of at most so many, evenly spaced
 _LEAST_FOR_A_FACTOR = 8  # fewer elements than this are often multiples of each other by chance
 
@@ -35,32 +36,38 @@ class Difference(NamedTuple):
     is_blank: bool = False
     """Whether both hold nothing but the same NaNs and infinities."""
     detail: str = ""
-    """For a value that is no tensor, what differs."""
+    """For a mismatch, or a value that is no tensor, what differs."""
+    is_mismatch: bool = False
+    """Whether the shapes or the numbers of calls differ, so that no values were compared."""
 
 
 @np.errstate(invalid="ignore")  # casting a signalling NaN
-def of_samples(a: NDArray[Any], b: NDArray[Any]) -> Difference:
-    """Measure two float arrays of the shape (samples, elements)."""
+def of_samples(a: Matrix, b: Matrix) -> Difference:
+    """Measure two matrices of floats."""
     count, length = a.shape
     # For each sample, the sums of a², b², d², a·d and (d - mean of d)², where d = b - a.
     sums, changes_sign, finite = np.zeros((5, count)), False, 0
     unit = _unit(a, b)
-    for x, y in _blocks(a, b, unit):
-        if not (np.isfinite(x).all() and np.isfinite(y).all()):
-            bad = ~(np.isfinite(x) & np.isfinite(y))
-            if not np.array_equal(x[bad], y[bad], equal_nan=True):
+    for groups, columns in a.strips():
+        shift = np.zeros(1)
+        for rows in groups:
+            if not (block := _finite_block(a, b, rows, columns, unit)):
                 return Difference(math.inf, 0.0, math.inf, math.inf, math.inf, samples=count)
-            x[bad] = y[bad] = 0  # such as the -inf of a mask
-            finite -= int(bad.sum())
-        finite += x.size
-        d = y - x
-        own = d - d.mean(axis=0)
-        sums += [np.vecdot(p, q) for p, q in ((x, x), (y, y), (d, d), (x, d), (own, own))]
-        changes_sign = changes_sign or bool(((x > 0) != (y > 0)).any())
+            x, y, own_finite = block
+            d, finite = y - x, finite + own_finite
+            sums[:4, rows] += [np.vecdot(p, q) for p, q in ((x, x), (y, y), (d, d), (x, d))]
+            changes_sign = changes_sign or bool(((x > 0) != (y > 0)).any())
+            shift = shift + d.sum(axis=0) / count if count > 1 else shift
+        # The mean is known only now, so all blocks but the last have to be read again.
+        for rows in reversed(groups if count > 1 and sums[2].any() else []):
+            if rows is not groups[-1] and (block := _finite_block(a, b, rows, columns, unit)):
+                d = block[1] - block[0]
+            d -= shift
+            sums[4, rows] += np.vecdot(d, d)
     squares, squares_b, errors, along, unshifted = sums
-    size = unit * math.sqrt(squares.sum() / max(1, a.size))
+    size = unit * math.sqrt(squares.sum() / max(1, count * length))
     if not errors.any():
-        return Difference(size=size, samples=count, is_blank=a.size > 0 and not finite)
+        return Difference(size=size, samples=count, is_blank=count * length > 0 and not finite)
 
     reference = squares if squares.any() else squares_b
     # A sample that is nearly zero is measured against the average one.
@@ -86,13 +93,13 @@ def of_samples(a: NDArray[Any], b: NDArray[Any]) -> Difference:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def of_updates(a: NDArray[Any], b: NDArray[Any]) -> Difference:
+def of_updates(a: Matrix, b: Matrix) -> Difference:
     """Measure two changes of a parameter, element by element."""
-    whole = of_samples(a.reshape(1, -1), b.reshape(1, -1))
+    whole = of_samples(a, b)
     if not 0 < whole.error < math.inf:
         return whole
-    stride = (a.size // _MEDIAN_ELEMENTS) | 1
-    x, y = (np.asarray(v.reshape(-1)[::stride], np.float64) for v in (a, b))
+    stride = (math.prod(a.shape) // _MEDIAN_ELEMENTS) | 1
+    x, y = np.hstack([[v.flat[::stride] for v in both] for _, *both in a.blocks(b)], dtype=float)
     moved = (x != 0) & np.isfinite(x)
     if not moved.any():
         return whole._replace(typical=0.0)
@@ -105,17 +112,19 @@ def of_updates(a: NDArray[Any], b: NDArray[Any]) -> Difference:
     )
 
 
-def of_integers(a: NDArray[Any], b: NDArray[Any]) -> Difference:
-    """Measure two arrays of the shape (samples, elements), whose elements are equal or not."""
-    counts = np.count_nonzero(a != b, axis=1)
-    error, outliers = float(counts.sum() / max(1, a.size)), np.flatnonzero(counts)
+def of_integers(a: Matrix, b: Matrix) -> Difference:
+    """Measure two matrices whose elements are either equal or not."""
+    counts = np.zeros(a.shape[0], np.int64)
+    for rows, x, y in a.blocks(b):
+        counts[rows] += np.count_nonzero(x != y, axis=1)
+    error, outliers = float(counts.sum() / max(1, math.prod(a.shape))), np.flatnonzero(counts)
     return Difference(
         error,
         worst=error,
         typical=error,
         unshifted=error,
-        samples=len(a),
-        outliers=tuple(outliers.tolist()) if len(outliers) <= min(4, len(a) // 2) else (),
+        samples=len(counts),
+        outliers=tuple(outliers.tolist()) if len(outliers) <= min(4, len(counts) // 2) else (),
     )
 
 
@@ -147,17 +156,24 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{path}[{key!r}]")
 
 
-def _unit(a: NDArray[Any], b: NDArray[Any]) -> float:
+def _unit(a: Matrix, b: Matrix) -> float:
     """Return a power of two to divide by, so that squares of float64 values stay in range."""
-    if np.result_type(a, b) != np.float64:
+    if np.result_type(a.dtype, b.dtype) != np.float64:
         return 1.0
-    largest = max(float(abs(v).max(where=np.isfinite(v), initial=0)) for v in (a, b))
+    blocks = (block for _, *both in a.blocks(b) for block in both)
+    largest = max((float(abs(v).max(where=np.isfinite(v), initial=0)) for v in blocks), default=0)
     return 2.0 ** (math.frexp(largest)[1] - 1)
 
 
-def _blocks(a: NDArray[Any], b: NDArray[Any], unit: float) -> Iterator[list[NDArray[np.float64]]]:
-    if not len(a):
-        return
-    width = max(1, _BLOCK_ELEMENTS // len(a))
-    for start in range(0, a.shape[1], width):
-        yield [np.divide(v[:, start : start + width], unit, dtype=np.float64) for v in (a, b)]
+def _finite_block(
+    a: Matrix, b: Matrix, rows: slice, columns: slice, unit: float
+) -> tuple[NDArray[np.float64], NDArray[np.float64], int] | None:
+    """Return a block of each, and its number of finite values. None if the others differ."""
+    x, y = (np.divide(v.block(rows, columns), unit, dtype=np.float64) for v in (a, b))
+    if np.isfinite(x).all() and np.isfinite(y).all():
+        return x, y, x.size
+    bad = ~(np.isfinite(x) & np.isfinite(y))
+    if not np.array_equal(x[bad], y[bad], equal_nan=True):
+        return None
+    x[bad] = y[bad] = 0  # such as the -inf of a mask
+    return x, y, x.size - int(bad.sum())

@@ -41,7 +41,7 @@ class Judge:
     ) -> list[Judgement]:
         """Judge one step. `noise` has the same step's measurements of a harmless rerun."""
         step = StepErrors(measurements)
-        reruns = {each.key: each for each in noise if each.difference.error < math.inf}
+        reruns = {each.key: each for each in noise}
         self._history.begin_step(step, list(reruns.values()) if self._noise_sets_floor else [])
         judgements, gain = [], self._gain_from_growth(step)
         for index, each in enumerate(measurements):

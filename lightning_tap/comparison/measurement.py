@@ -44,15 +44,17 @@ class Measurement(NamedTuple):
     """Whether a reduction other than a fingerprint made it, in which terms may cancel."""
     change: Difference | None = None
     """For weights, the difference of their changes since the stream's previous record."""
+    padding_error: float = 0.0
+    """The error at the padding of a recorded `attention_mask`, which `difference` leaves out."""
 
     @classmethod
-    def of(cls, stream: StreamName, row: Any, difference: Difference) -> "Measurement":
+    def of(cls, stream: StreamName, row: Any, difference: Difference, **more: Any) -> "Measurement":
         """Make a measurement for a row of A's index."""
         step, call, repeat, attempt, updates, order = (
             int(row[key]) for key in ("step", "call", "repeat", "attempt", "global_step", "order")
         )
         updates = step if updates < 0 else updates
-        return cls(stream, step, call, repeat, attempt, updates, order, difference)
+        return cls(stream, step, call, repeat, attempt, updates, order, difference, **more)
 
     @property
     def key(self) -> Key:

@@ -94,7 +94,9 @@ def _vanishes(step: StepErrors, index: int, inputs: float) -> bool:
     """Say whether the next activation is free of a record's error, or none is recorded."""
     own = step.measurements[index]
     word = own.name.rpartition(".")[2]
-    for each in step.measurements[index + 1 :]:
+    # Going on from the last search keeps the time linear, however often a layer is called.
+    for later in range(max(index + 1, step.next_activations.get(word, 0)), len(step.measurements)):
+        each, step.next_activations[word] = step.measurements[later], later
         is_same_tensor = each.difference.error == own.difference.error
         # Where only the keys' layers are recorded, the next one has a shift of its own.
         is_twin = not word.isdigit() and each.name.endswith(f".{word}")

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
-Verdict = Literal["identical", "rounding", "diverged"]
+Verdict = Literal["identical", "rounding", "incomplete", "diverged"]
 
 _NAMES_SHOWN = 3
+_STYLES = {"diverged": "bad", "incomplete": "note"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Divergence:
         step: Its step.
         stream: Its stream's name in run A.
         call: Which of the layer's calls in that step it is.
-        error: ‖A - B‖ / ‖A‖, or for integers the share of elements that differ.
+        error: ‖A - B‖ / ‖A‖, or for integers the share of elements that differ. It is infinite
+            if the shapes or the numbers of calls differ, or only one of the runs has a NaN.
         expected: The error that its inputs, its past and its dtypes explain.
         cause: "data", "weights", "forward", "backward" or "optimizer".
         meaning: What that means, and where to look.
@@ -53,8 +55,9 @@ class Comparison:
 
     Attributes:
         paths: Where A and B are.
-        verdict: "identical" if all paired records are equal, "rounding" if rounding explains every
-            difference, and "diverged" if it does not.
+        verdict: "identical" if all records are equal, "rounding" if rounding explains every
+            difference, and "diverged" if it does not. It is "incomplete" if nothing diverged, but
+            one run lacks layers or steps of a kind that both have recorded.
         first: The first divergence, or None.
         incomparable_from: The step from which training has amplified rounding so much that only
             the data can still be checked, or None.
@@ -142,7 +145,7 @@ class Comparison:
         from lightning_tap.comparison.plot import ErrorGrid
 
         target = checked_target(path)
-        lines = [("bad" if self.first else "good", line) for line in self._finding()]
+        lines = [(_STYLES.get(self.verdict, "good"), line) for line in self._finding()]
         lines += [("note", line) for line in [*self.notes, *_unpaired_lines(self.unpaired)]]
         grids = {stage: ErrorGrid.of(self._table, stage) for stage in self._table.stages()}
         write_page(target, self.paths, lines, grids, self._mark(), self._horizons, self.unpaired)
@@ -178,11 +181,12 @@ class Comparison:
         """Put the verdict in words."""
         if first := self.first:
             call = f", call {first.call}" if first.call else ""
-            lines = [
-                f"diverged at step {first.step}, in {first.stream}{call}",
-                f"The error is {first.error:.2g}, where rounding explains {first.expected:.2g}.",
-                first.meaning,
-            ]
+            lines = [f"diverged at step {first.step}, in {first.stream}{call}", first.meaning]
+            if math.isfinite(first.error):
+                size = f"{first.error:.2g}, where rounding explains {first.expected:.2g}"
+                lines.insert(1, f"The error is {size}.")
+        elif self.verdict == "incomplete":
+            lines = [f"incomplete: {self.records:,} paired records agree, but others have no pair"]
         elif self.verdict == "identical":
             lines = [f"identical: all {self.records:,} paired records are equal"]
         else:
@@ -211,6 +215,7 @@ def _unpaired_lines(unpaired: list[Unpaired]) -> list[str]:
             "steps": f"Only in {run}, at {steps}",
             "calls": f"More calls in {run}, at {steps}",
             "shape": f"Other shapes, at {steps}",
+            "layout": f"Not comparable as recorded, at {steps}",
         }[reason]
         lines.append(f"{head}: {', '.join(names)}{more}")
     return lines

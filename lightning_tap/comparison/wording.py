@@ -20,7 +20,11 @@ def explain(
         previous_kinds: The kinds that were compared in the previous training step.
     """
     cause, sentence = _meaning(found, before, previous_kinds)
-    return cause, " ".join([sentence, *_pattern(found)])
+    if not found.difference.is_mismatch:
+        return cause, " ".join([sentence, *_pattern(found)])
+    glob = f"*/{found.stream.name}" if found.stream.stage else found.stream.name
+    advice = f"If that is intended, leave it out with ignore={glob!r}."
+    return cause, " ".join([*_pattern(found), advice])
 
 
 def _meaning(
@@ -88,11 +92,16 @@ def _of_forward(found: Measurement, before: Sequence[Measurement], kinds: set[st
     name, kind = found.name, found.stream.kind
     activations = [each for each in before if each.role == "forward"]
     since = f"after {activations[-1].stream}, which agrees" if activations else "before it"
-    if kind == "output" and activations:
-        last = activations[-1].stream
-        sentence = f"The forward pass of {name} differs. The record before it, {last}, agrees."
+    inputs = {(each.name, each.call) for each in activations if each.stream.kind == "input"}
+    if kind == "output" and (name, found.call) in inputs:
+        sentence = f"The forward pass of {name} differs, although its recorded input agrees."
+    elif kind == "output" and activations:
+        sentence = (
+            f"The output of {name} differs. The cause is in its forward pass, or may lie before "
+            f"that layer and {since}. Record `input` to tell which."
+        )
     elif kind == "output":
-        sentence = f"The forward pass of {name}, or of what comes before it, differs."
+        sentence = f"The forward pass of {name}, or of what comes before that layer, differs."
     elif kind == "loss":
         sentence = f"The loss differs: look at the loss function, and at what runs {since}."
     else:

@@ -12,3 +12,8 @@ MASK_PREFIX = "mask@"
 def fits(mask_shape: Sequence[int], shape: Sequence[int]) -> bool:
     """Say whether a mask applies to a tensor, whose batch axis must come first."""
     return len(mask_shape) > 0 and tuple(shape[: len(mask_shape)]) == tuple(mask_shape)
+
+
+def is_attention_mask(path: str) -> bool:
+    """Say whether a path in a batch is that of the padding's mask, as transformers names it."""
+    return path.rpartition(".")[2] == "attention_mask"

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from lightning_tap import ActivationTap, DataSaver, TapError, compare, open_run
-from tests.compare.bugs import BUGS, at, one_wrong_label
+from lightning_tap import ActivationTap, DataSaver, Recorder, TapError, compare, open_run
+from tests.compare.bugs import BUGS, at
 from tests.compare.training import BLOCKS, FINGERPRINTS, LATE, WHOLE, train
 from tests.support import models
 from tests.support.checks import run_python
@@ -58,15 +58,23 @@ def test_a_relu_that_rounding_switches():
     assert "ReLU" in result.notes[0]
 
 
+def record_a_drift(path, error, wrong_label=False):
+    """Record 20 steps, in each of which the output's error is twice what it was before."""
+    x, noise = torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0))
+    model = torch.nn.Identity()
+    with Recorder(model, path, layers="self", record=["output", "batch"], quiet=True) as recorder:
+        for step in range(20):
+            with recorder.step({"y": torch.tensor([wrong_label and step == 19])}):
+                model(x + error * 2**step * noise if step < 18 or not error else noise)
+    return path
+
+
 def test_amplified_rounding_ends_the_comparison_but_for_the_data():
-    rules = [*BLOCKS, {"record": "batch"}]
-    run = partial(train, rules=rules, optimizer=partial(torch.optim.SGD, momentum=0.9), lr=0.25)
-    result = assert_rounding(run("a", steps=50), run("b", steps=50, pieces=2))
-    table, step = result.to_pandas(), result.incomparable_from
-    assert table[table.step < 5].error.max() < 1e-5 and table.error.max() > 0.5
-    assert 5 < step < 49 and f"From step {step} on" in str(result)
-    first = compare("a", run("c", steps=50, pieces=2, bug=at(49, one_wrong_label))).first
-    assert (first.step, first.cause) == (49, "data")
+    result = assert_rounding(record_a_drift("a", 0), record_a_drift("b", 1e-6))
+    assert result.incomparable_from == 17  # the first step with an error above 0.1
+    assert "From step 17 on" in str(result) and result.to_pandas().error.max() > 1
+    first = compare("a", record_a_drift("c", 1e-6, wrong_label=True)).first
+    assert (first.step, first.cause) == (19, "data")
 
 
 def save_a_jump(path, drift, growth, error):
@@ -109,6 +117,15 @@ def test_a_resume_against_an_unbroken_run_and_against_its_own_first_attempt(refe
     result = compare(open_run(run("d", bug=bug.plant), attempt=0), "d")
     assert (result.first.step, result.first.stream) == (LATE, f"{bug.stream}@fingerprint")
     assert result.paths[0].endswith("d (attempt 0)")
+
+
+def test_two_attempts_are_compared_on_the_steps_that_they_share():
+    resumed = train("a", rules=BLOCKS, steps=6, resume_at=1)
+    result = compare(open_run(resumed, attempt=0), resumed)
+    assert result.verdict == "identical"
+    assert {(each.run, each.first_step, each.last_step) for each in result.unpaired} == {
+        ("B", 3, 5)
+    }
 
 
 def test_attempts_that_share_no_step_are_an_error():

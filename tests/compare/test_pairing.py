@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap import ConfigError, DataSaver, Recorder, TapError, compare
+from lightning_tap import ConfigError, DataSaver, NotRecordedError, Recorder, TapError, compare
 from tests.support.checks import ROOT
 
 
@@ -36,20 +36,57 @@ def network(*names):
     return nn.Sequential(OrderedDict((name, nn.Linear(4, 4)) for name in names))
 
 
-def test_streams_steps_and_shapes_that_only_one_run_has_are_listed():
+def test_streams_and_steps_that_only_one_run_has_leave_it_incomplete():
     x = torch.ones(2, 3)
-    a = saved("a", {0: {"x": x, "y": x, "old": x}, 1: {"x": x, "y": x}, 2: {"x": x}})
-    b = saved("b", {0: {"x": x, "y": x, "new": x}, 1: {"x": x, "y": x[:1]}, 5: {"x": x}})
+    a = saved("a", {0: {"x": x, "old": x}, 1: {"x": x}, 2: {"x": x}})
+    b = saved("b", {0: {"x": x, "new": x}, 1: {"x": x}, 5: {"x": x}})
     result = compare(a, b)
-    assert (result.verdict, result.records) == ("identical", 3)
+    assert (result.verdict, result.first, result.records) == ("incomplete", None, 2)
     assert list(map(astuple, result.unpaired)) == [
         ("old", "stream", "A", 1, 0, 0, ""),
         ("new", "stream", "B", 1, 0, 0, ""),
         ("x", "steps", "A", 1, 2, 2, ""),
         ("x", "steps", "B", 1, 5, 5, ""),
-        ("y", "shape", "both", 1, 1, 1, "(2, 3) in A and (1, 3) in B"),
     ]
     assert "Only in B: new\nOnly in A, at step 2: x" in str(result)
+    assert "rename=" in result.notes[0] and "give steps" in result.notes[1]
+    assert compare(a, b, rename={"old": "new"}).verdict == "incomplete"
+    assert compare(a, b, steps=range(2)).verdict == "incomplete"
+    for choice in ({"rename": {"old": "new"}}, {"streams": "x"}, {"ignore": ["old", "n*"]}):
+        result = compare(a, b, steps=range(2), **choice)
+        assert (result.verdict, result.unpaired) == ("identical", [])
+    with pytest.raises(NotRecordedError, match="matches 'nwe'"):
+        compare(a, b, ignore="nwe")
+    with pytest.raises(ConfigError, match="give a range"):
+        compare(a, b, steps="0:2")
+    with pytest.raises(TapError, match="leave no record"):
+        compare(a, b, steps=range(7, 9))
+
+
+def test_unrelated_models_on_the_same_batches_are_incomplete():
+    batches, settings = [{"x": torch.randn(2, 4)}], {"record": ["output", "batch"]}
+    a, b = (recorded(name, network(name), batches, **settings) for name in "ab")
+    assert compare(a, b).verdict == "incomplete"
+
+
+def test_a_kind_or_a_reduction_that_only_one_run_has_changes_no_verdict():
+    batches = [{"x": torch.randn(2, 4)}]
+    a = recorded("a", network("fc"), batches, record="output")
+    b = recorded("b", network("fc"), batches, rules=[{"layers": "fc", "reduce": "moments"}])
+    result = compare(a, b)
+    assert (result.verdict, len(result.unpaired)) == ("identical", 3)
+
+
+def test_another_shape_is_a_divergence_that_ignore_goes_past():
+    batches, model, port = [{"x": torch.randn(2, 4)}], network("fc", "out"), network("fc", "out")
+    model.fc.register_buffer("table", torch.ones(2, 3))
+    port.fc.register_buffer("table", torch.ones(3, 2))
+    port.out.register_forward_hook(lambda module, inputs, output: 2 * output)
+    result = compare(recorded("a", model, batches), recorded("b", port, batches))
+    assert (result.first.stream, result.first.cause) == ("train/state_dict/fc.table", "weights")
+    assert "(2, 3) in A and (3, 2) in B" in result.first.meaning
+    assert "ignore='*/fc.table'" in result.first.meaning
+    assert compare("a", "b", ignore="*/fc.table").first.stream == "train/output/out"
 
 
 @pytest.mark.parametrize(
@@ -58,7 +95,6 @@ def test_streams_steps_and_shapes_that_only_one_run_has_are_listed():
         ({0: {"y": torch.ones(2)}}, "no stream in common"),
         ({}, "no stream in common"),
         ({1: {"x": torch.ones(2)}}, "no step in common"),
-        ({0: {"x": torch.ones(3)}}, r"x has \(2,\) in A and \(3,\) in B"),
     ],
 )
 def test_nothing_to_pair_is_an_error(other, why):
@@ -100,6 +136,27 @@ def test_calls_are_paired_one_by_one():
     assert "More calls in B, at step 0: train/output/fc" in str(result)
 
 
+def test_another_number_of_calls_is_a_divergence_unless_an_exception_ended_the_step():
+    batches, model = [{"x": torch.randn(2, 4)}], network("fc")
+    a, b = recorded("a", model, batches, calls=2), recorded("b", model, batches, calls=3)
+    for first in (compare(a, b).first, compare(b, a).first):
+        assert (first.stream, first.call) == ("train/output/fc", 2)
+    assert "calls in this step is 3 in A and 2 in B" in first.meaning
+    with pytest.raises(KeyError), Recorder(model, "c", layers="fc", quiet=True) as c, c.step():
+        model(batches[0]["x"]), batches[0]["y"]
+    assert compare(a, "c").verdict == "incomplete"
+
+
+def test_a_bug_between_two_layers_is_placed_by_their_inputs():
+    batches, model, buggy = [{"x": torch.randn(2, 4)}], network("fc", "out"), network("fc", "out")
+    buggy.forward = lambda x: buggy.out(buggy.fc(x) + 1)
+    a = recorded("a", model, batches, record=["input", "output"])
+    first = compare(a, recorded("b", buggy, batches)).first
+    assert first.stream == "train/output/out" and "may lie before that layer" in first.meaning
+    first = compare(a, recorded("c", buggy, batches, record=["input", "output"])).first
+    assert first.stream == "train/input/out" and "after train/output/fc" in first.meaning
+
+
 def test_samples_are_paired_by_id_and_other_ids_are_other_data():
     x, model = torch.randn(4, 4), network("fc")
     names, order = ["a", "b", "b", "c"], [3, 1, 0, 2]
@@ -126,7 +183,7 @@ def test_the_same_infinities_are_equal_and_a_new_nan_diverges():
     a = saved("a", {0: {"x": x, "empty": x[:0], "z": torch.tensor([1j]), "nan": x[:1, 2]}})
     result = compare(a, a)
     assert result.verdict == "identical" and "nan has only NaNs" in result.notes[0]
-    assert compare(a, saved("b", {0: {"x": x * (1 + 2e-7)}})).verdict == "rounding"
+    assert compare(a, saved("b", {0: {"x": x * (1 + 2e-7)}}), streams="x").verdict == "rounding"
     first = compare(a, saved("c", {0: {"x": x.nan_to_num(neginf=-torch.inf)}})).first
     assert first.error == torch.inf and "NaN" in first.meaning
     assert compare(a, saved("d", {0: {"z": torch.tensor([-1j])}})).first.error == 2
@@ -170,14 +227,37 @@ def test_a_run_of_the_first_release_compares():
     assert sum(result.records for result in results) > 30
 
 
+@pytest.mark.parametrize("shape", [(3, 700_001), (2, 1_100_003)])
+def test_a_tensor_of_many_blocks_gives_the_error_of_the_whole(shape):
+    x = torch.randn(shape)
+    y = x.clone()
+    y[-1, -5:] += 1
+    first = compare(saved("a", {0: {"x": x}}), saved("b", {0: {"x": y}})).first
+    assert first.error == pytest.approx(float((x - y).double().norm() / x.double().norm()))
+    assert f"sample {shape[0] - 1} of {shape[0]}" in first.meaning
+
+
+def peak_memory(a, b):
+    tracemalloc.start()
+    try:
+        compare(a, b)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_does_not_grow_with_a_tensor():
+    def peak(rows):
+        model = nn.Sequential(nn.Embedding(rows, 4096, _weight=torch.ones(rows, 4096)))
+        a = recorded(f"a{rows}", model, [{}, {}], calls=0, record="state_dict")
+        return peak_memory(a, a)
+
+    assert peak(2048) < peak(768) + 5e6  # the tensor is 21 MB larger
+
+
 def test_memory_does_not_grow_with_the_runs():
     def peak(steps):
         a = saved(f"a{steps}", {step: {"x": torch.randn(16, 4096)} for step in range(steps)})
-        tracemalloc.start()
-        try:
-            compare(a, a)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        return peak_memory(a, a)
 
     assert peak(100) < peak(20) + 2e6  # each run holds 21 MB more

@@ -46,7 +46,7 @@ def test_the_text_is_a_few_lines(result):
     lines = str(result).splitlines()
     assert lines[0] == f"diverged at step {LATE}, in {STREAM}"
     assert f"{result.first.error:.2g}" in lines[1] and f"{result.first.expected:.2g}" in lines[1]
-    assert lines[2].startswith("The forward pass of blocks.0.act") and len(lines) <= 4
+    assert lines[2].startswith("The output of blocks.0.act") and len(lines) <= 4
 
 
 def test_the_plot_marks_the_first_divergence(result):
@@ -83,7 +83,7 @@ def test_the_page_escapes_names_and_lists_what_is_unpaired():
         result.report("nowhere/diff.html")
 
 
-def test_the_command_has_a_status_of_its_own_for_divergence(capsys):
+def test_the_command_has_a_status_for_each_verdict(capsys):
     x = torch.randn(4, 8)
     a, b, c = saved("a", {"x": x}), saved("b", {"x": x * 1.5}), saved("c", {"y": x * (1 + 2e-7)})
     assert main(["diff", a, a]) == 0
@@ -95,6 +95,11 @@ def test_the_command_has_a_status_of_its_own_for_divergence(capsys):
     assert facts["first"]["stream"] == "x" and facts["first"]["error"] == pytest.approx(0.5)
     assert Path(facts["report"]).exists()
     assert main(["diff", a, b, "--noise", b]) == 0
+    longer = saved("longer", {"x": x, "y": x}, {"x": x})
+    assert main(["diff", a, longer]) == main(["diff", a, longer, "--steps", "0:1"]) == 4
+    assert "\nincomplete: 1 paired records agree" in capsys.readouterr().out
+    assert main(["diff", a, longer, "--steps", ":1", "--ignore", "y"]) == 0
+    assert main(["diff", a, longer, "--steps", "0", "--streams", "x"]) == 0
     assert main(["diff", a, c]) == main(["diff", a, b, "--rename", "x"]) == 1
     errors = capsys.readouterr().err
     assert "no stream in common" in errors and "--rename fc=head" in errors

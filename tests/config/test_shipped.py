@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import jsonschema
 import lightning
@@ -11,14 +12,17 @@ import yaml
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_tap import ActivationTap, ConfigError, open_run
+from lightning_tap import ActivationTap, ConfigError, compare, open_run
 from lightning_tap.demo import ByteModel
 from lightning_tap.taps.schema import schema
 from tests.support import models
 from tests.support.checks import ROOT, assert_same, assert_same_tree, run_python
 
 CONFIGS = ROOT / "configs"
-TESTED = ["cnn", "everything", "flight_recorder", "minimal", "spikes", "stats", "transformer"]
+TESTED = [
+    *("cnn", "compare", "everything", "flight_recorder"),
+    *("minimal", "spikes", "stats", "transformer"),
+]
 TEXT = torch.randint(256, (24, 65), generator=torch.Generator().manual_seed(0))
 
 
@@ -65,6 +69,16 @@ def test_stats():
     assert (stream.steps, stream.read(0).nbytes) == ([0, 10], 172)
     assert stream.read(0)[stream.fields.index("max")] == expected.max()
     assert [name for name in run if not name.endswith("@stats")] == ["train/loss/loss"]
+
+
+def test_compare():
+    before, after = ByteModel(), ByteModel()
+    after.load_state_dict(before.state_dict())
+    after.blocks.register_forward_pre_hook(lambda module, inputs: inputs[0] * 1.01)
+    fit("compare", before, max_steps=1).copy("before.zarr", progress=False)
+    shutil.rmtree("run.zarr")
+    first = compare("before.zarr", fit("compare", after, max_steps=1)).first
+    assert first.stream == "train/input/blocks@fingerprint"
 
 
 def test_flight_recorder():
