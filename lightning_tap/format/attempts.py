@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from itertools import islice
 from typing import Any
 
@@ -21,6 +21,21 @@ _KEY = "lightning_tap"
 
 
 @dataclass(frozen=True)
+class Job:
+    """The ids that SLURM and torchelastic gave a job, and how often each had restarted it."""
+
+    slurm_id: str = ""
+    slurm_restarts: int = 0
+    elastic_id: str = ""
+    elastic_restarts: int = 0
+
+    @property
+    def is_restarted(self) -> bool:
+        """Whether this is not the job's first try."""
+        return bool(self.slurm_restarts or self.elastic_restarts)
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One opening of a run for writing.
 
@@ -35,22 +50,14 @@ class Attempt:
     started: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the attempt as the root lists it."""
-        return {
-            "attempt": self.attempt,
-            "world_size": self.world_size,
-            "parent": self.parent,
-            "supersedes": self.supersedes,
-            "started": self.started,
-            "settings": self.settings,
-            "versions": self.versions,
-        }
+    job: Job = Job()
+    origin: int = 0
+    """The attempt in which its writer, or the writer of its checkpoint, first came to the run."""
 
     @classmethod
     def from_json(cls, given: Mapping[str, Any]) -> "Attempt":
-        """Undo `to_json`. A key that is added later must be optional here."""
+        """Read an entry of the root's list. A key that is added later must be optional here."""
+        job = given.get("job", {})
         return cls(
             attempt=given["attempt"],
             world_size=given["world_size"],
@@ -59,6 +66,8 @@ class Attempt:
             started=given["started"],
             settings=given["settings"],
             versions=given["versions"],
+            job=Job(**{each.name: job[each.name] for each in fields(Job) if each.name in job}),
+            origin=given.get("origin", 0),
         )
 
 
@@ -74,7 +83,7 @@ class Root:
         return {
             "format": FORMAT,
             "run_id": self.run_id,
-            "attempts": [attempt.to_json() for attempt in self.attempts],
+            "attempts": [asdict(attempt) for attempt in self.attempts],
             "checksum": self._checksum(),
         }
 

@@ -1,6 +1,5 @@
 """Opening a run for writing: whether that is allowed, what is deleted, and the attempt's number."""
 
-import os
 import sys
 import time
 from collections.abc import Mapping
@@ -11,41 +10,18 @@ from importlib import metadata
 
 from lightning_tap.config.settings import RunSettings
 from lightning_tap.errors import ConfigError, DamageError, TapError, warn
-from lightning_tap.format.attempts import (
-    Attempt,
-    Root,
-    lock_run,
-    read_markers,
-    read_root,
-    shown_steps,
-)
+from lightning_tap.format.attempts import Root, lock_run, read_markers, read_root
 from lightning_tap.format.markers import Marker, marker_path, read_marker
 from lightning_tap.format.names import OWN, StreamName
 from lightning_tap.store import TEMPORARY, Store
 from lightning_tap.write.deletion import delete_parts, delete_run_files, write_making_room
+from lightning_tap.write.lineage import Lineage, ResumeInfo, current_job, new_run_id
 from lightning_tap.write.ranks import HostInfo, Ranks, share_of_cores
 from lightning_tap.write.recovery import recover
 
+__all__ = ["AttemptInfo", "ResumeInfo", "new_run_id", "open_attempt"]
+
 _VISIBILITY_SECONDS = 5.0  # a network file system may show a new file late
-
-
-def new_run_id() -> str:
-    """Make an id without touching any random state that training uses."""
-    return os.urandom(16).hex()
-
-
-@dataclass(frozen=True)
-class ResumeInfo:
-    """Where a writer comes from: the run and attempt of its checkpoint, or of its last use.
-
-    `resume_steps` is set for a resumed fit, and holds its first step in train and val. A run that
-    is made now gets `new_id`, by which a tap knows it again even if a child process made it.
-    """
-
-    run_id: str | None = None
-    attempt: int | None = None
-    resume_steps: Mapping[str, int] | None = None
-    new_id: str = field(default_factory=new_run_id)
 
 
 @dataclass(frozen=True)
@@ -56,8 +32,7 @@ class AttemptInfo:
     attempt: int
     next_steps: Mapping[str, int] = field(default_factory=dict)
     streams: tuple[StreamName, ...] = ()
-    lost_steps: range = range(0)
-    """The train steps between the last that is whole and the first of a resume."""
+    warning: str = ""
     cores: float = 1
     """This rank's share of its host's cores, which each works out for itself."""
 
@@ -89,12 +64,8 @@ def open_attempt(
                 f"rank {rank} on {where.host} doesn't see the run that rank 0 made{others}: "
                 f"{reason}. Choose a path on storage that all ranks share"
             )
-        if outcome.lost_steps and ranks.rank == 0:
-            warn(
-                f"{store.path} lacks the train steps {outcome.lost_steps[0]} to "
-                f"{outcome.lost_steps[-1]}: the checkpoint is past them, but not every rank had "
-                "committed them. To record them, resume from an earlier checkpoint"
-            )
+        if outcome.warning and ranks.rank == 0:
+            warn(f"{store.path} {outcome.warning}")
         return replace(outcome, cores=share_of_cores(host, [answer[1] for answer in answers]))
     except BaseException:
         store.unlock()
@@ -137,39 +108,26 @@ def _open(store: Store, settings: RunSettings, world_size: int, resume: ResumeIn
     markers = read_markers(store, root)
     if markers:
         store.map(partial(recover, store), markers[-1])
-    next_steps: dict[str, int] = {}
-    for shown in shown_steps(root.attempts, markers):
-        next_steps |= {s: max(last + 1, next_steps.get(s, 0)) for s, last in shown.items()}
-    number = len(root.attempts)
-    parent = number - 1 if number else None
-    if resume.resume_steps is not None:
-        next_steps |= resume.resume_steps
-        if resume.run_id == root.run_id and resume.attempt in range(number):
-            parent = resume.attempt
+    lineage = Lineage(root, markers, current_job(), settings.mode)
+    attempt, warning = lineage.place(resume, world_size)
+    number = attempt.attempt
 
     def mark(rank: int) -> None:
         store.make_folder(marker_path(number, rank))
         Marker(root.run_id, number, rank).write(store)
 
     store.map(mark, range(world_size))
-    attempt = Attempt(
-        number,
-        world_size,
-        parent,
-        dict(resume.resume_steps or {}),
-        datetime.now(UTC).isoformat(timespec="seconds"),
-        settings.model_dump(mode="json", exclude={"path"}),
-        _versions(),
+    attempt = replace(
+        attempt,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        settings=settings.model_dump(mode="json", exclude={"path"}),
+        versions=_versions(),
     )
-    attempts = (*root.attempts, attempt)
-    Root(root.run_id, attempts).write(store)
-    lost = range(0)
-    if resume.resume_steps and resume.run_id == root.run_id:
-        kept = max(shown.get("train", -1) for shown in shown_steps(attempts, [*markers, []]))
-        lost = range(kept + 1, resume.resume_steps.get("train", 0))
+    Root(root.run_id, (*root.attempts, attempt)).write(store)
+    next_steps = {**lineage.next_steps(), **attempt.supersedes}
     paths = {p.rpartition("/")[0]: m.names for ranks in markers for m in ranks for p in m.parts}
     streams = tuple(StreamName.from_path(path, names) for path, names in paths.items())
-    return AttemptInfo(root.run_id, number, next_steps, streams, lost)
+    return AttemptInfo(root.run_id, number, next_steps, streams, warning)
 
 
 def _run_to_continue(store: Store, settings: RunSettings, resume: ResumeInfo) -> Root | None:
@@ -194,6 +152,11 @@ def _run_to_continue(store: Store, settings: RunSettings, resume: ResumeInfo) ->
         return None
     if root.run_id in (resume.run_id, resume.new_id):
         return root
+    job = current_job()
+    if resume.is_tap and job.is_restarted and root.attempts[-1].job != job:
+        lineage = Lineage(root, read_markers(store, root), job, settings.mode)
+        if settings.mode != "create" or lineage.is_earlier_try(root.attempts[0]):
+            return root
     if settings.mode == "create":
         raise ConfigError(
             f"{store.path} holds a run already: choose another path, or write mode='append' to "

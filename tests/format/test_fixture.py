@@ -105,7 +105,9 @@ def test_it_is_whole_by_both_accounts(folder):
     Reader(folder).check_integrity()
 
 
+@pytest.mark.parametrize("folder", ["kept"], indirect=True)
 def test_it_can_be_resumed_and_appended_to(folder, path):
+    """The first release didn't note that attempt 4 is another job's, so the resume hides it."""
     shutil.copytree(folder, path)
     run_id, large = Reader(path).root["run_id"], torch.randn(512, 512)
     state = {"run_id": run_id, "path": "", "attempt": 0, "steps": {"train": 3}, "counts": {}}
