@@ -13,6 +13,10 @@ class TapError(Exception):
     It is raised itself when a write fails, or when a method is called at the wrong time.
     """
 
+    def __str__(self) -> str:
+        # Not through super(), since a KeyError would put the message in quotes.
+        return escape_controls(Exception.__str__(self))
+
 
 class ConfigError(TapError, ValueError):
     """A setting or an argument is wrong. The message says what to write instead."""
@@ -24,8 +28,6 @@ class DamageError(TapError):
 
 class NotRecordedError(TapError, KeyError):
     """The run has no such stream or record. The message says what it has, or what to record."""
-
-    __str__ = Exception.__str__  # KeyError would print the message in quotes
 
 
 class TapWarning(UserWarning):
@@ -39,6 +41,11 @@ class TapWarning(UserWarning):
     """
 
 
+def escape_controls(text: str) -> str:
+    """Spell out the characters that a terminal would obey or hide, except line ends and tabs."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
 def warn(message: str) -> None:
     """Issue a `TapWarning` from the caller's line, also if the same text was issued before.
 
@@ -46,7 +53,7 @@ def warn(message: str) -> None:
     """
     caller = sys._getframe(1)
     location = caller.f_code.co_filename, caller.f_lineno, caller.f_globals["__name__"]
-    warnings.warn_explicit(message, TapWarning, *location)
+    warnings.warn_explicit(escape_controls(message), TapWarning, *location)
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 3) -> str:

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from lightning_tap.analysis.measures import Source, moments_of
 from lightning_tap.analysis.samples import NORMS_RULE, Sample, samples
-from lightning_tap.errors import NotRecordedError
+from lightning_tap.errors import NotRecordedError, escape_controls
 from lightning_tap.read.html import printable
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.sample_ids import SampleIds
@@ -96,7 +96,8 @@ class Explanation:
                 for row in section.rows:
                     table.add_row(*(printable(str(cell)) for cell in row))
                 console.print(table)
-        return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+        lines = escape_controls(output.getvalue()).splitlines()
+        return "\n".join(line.rstrip() for line in lines)
 
     def as_json(self) -> dict[str, Any]:
         """Return all findings as plain values. JSON has no NaN or infinity, so those are text."""

@@ -108,8 +108,7 @@ def cells(line: StreamSummary) -> list[str]:
     shape = "" if line.shape is None else str(tuple(line.shape)).replace("None", "*")
     facts = ("unreadable", "", "") if line.error else (steps, shape, line.dtype)
     return [
-        html.printable(line.name),
-        *facts,
+        *map(html.printable, (line.name, *facts)),
         decimal(line.recorded_bytes),
         decimal(line.stored_bytes),
     ]

@@ -3,10 +3,12 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from lightning_tap.cli.arguments import parser
-from lightning_tap.cli.commands import complain
-from lightning_tap.errors import TapError
+from lightning_tap.cli.commands import complain, demo, plan
+from lightning_tap.cli.terminal import escaped_output
+from lightning_tap.errors import TapError, escape_controls
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,8 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser().print_help(sys.stderr)
         return 2
     arguments = parser().parse_args(words)
+    runs_a_model = arguments.command in (demo, plan)  # which may draw progress bars of its own
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), nullcontext() if runs_a_model else escaped_output():
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             return int(arguments.command(arguments))
     except BrokenPipeError:  # as with `| head`
@@ -28,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             raise
-        complain(_error_message(error))
+        complain(escape_controls(_error_message(error)))
         return 1
 
 

@@ -14,6 +14,8 @@ from uuid import UUID
 
 import numpy as np
 
+from lightning_tap.errors import escape_controls
+
 SCALAR_TYPES = (
     *(complex, bytearray, io.BytesIO, PurePath, UUID, Decimal, Enum),
     *(datetime.date, datetime.time, datetime.timedelta),
@@ -42,7 +44,7 @@ class EnumMember:
         return hash(self.name)  # as Enum does
 
     def __repr__(self) -> str:
-        return f"{self.type_name}.{self.name}"
+        return escape_controls(f"{self.type_name}.{self.name}")
 
 
 def encode(item: Any) -> object | None:

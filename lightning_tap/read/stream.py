@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.errors import NotRecordedError, TapError, require_extra, require_torch
+from lightning_tap.errors import (
+    NotRecordedError,
+    TapError,
+    escape_controls,
+    require_extra,
+    require_torch,
+)
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.read import html, lazy
 from lightning_tap.read.decoding import decode
@@ -270,7 +276,8 @@ class Stream:
         return np.asarray(self[:], dtype)
 
     def __repr__(self) -> str:
-        return f"<Stream {self.name}: {len(self._records)} records, {_span(self.steps)}>"
+        name = escape_controls(self.name)
+        return f"<Stream {name}: {len(self._records)} records, {_span(self.steps)}>"
 
     def _repr_html_(self) -> str:
         heading = f"{self.name}: {len(self._records)} records, {_span(self.steps)}"
