@@ -1,13 +1,13 @@
 """Canaries: each private part of torch and Lightning still does what the package relies on."""
 
 import re
+import sys
 import types
 
 import lightning
 import pytest
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -18,6 +18,7 @@ from lightning_tap._compat import (
     grad_scaler,
     lightning_api,
     modules,
+    optimizers,
     patching,
     torch_api,
 )
@@ -231,13 +232,18 @@ def test_the_state_of_a_grad_scaler():
     assert grad_scaler.state_dict(scaler) == scaler.state_dict()
 
 
-def test_an_optimizer_that_skips_init_takes_no_hooks_and_a_global_hook_is_removed():
+def test_an_optimizer_that_skips_init_takes_no_hooks():
     optimizer = torch.optim.SGD([torch.ones(1)])
-    assert modules.takes_hooks(optimizer)
-    assert not modules.takes_hooks(object.__new__(torch.optim.SGD))
-    register_optimizer_step_pre_hook(hook := lambda *_: pytest.fail("the hook ran"))
-    modules.remove_global_step_hook(hook)
+    assert optimizers.takes_hooks(optimizer)
+    assert not optimizers.takes_hooks(object.__new__(torch.optim.SGD))
+
+
+def test_a_step_hook_finds_the_frame_of_its_step():
+    optimizer, seen = torch.optim.SGD([torch.ones(1)]), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(sys._getframe(1)))
+    optimizer.register_step_post_hook(lambda *_: seen.append(optimizers.is_running(seen[0])))
     optimizer.step()
+    assert (seen[1], optimizers.is_running(seen[0])) == (True, False)
 
 
 @pytest.mark.filterwarnings("ignore:.*configure_optimizers.* returned `None`")

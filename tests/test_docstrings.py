@@ -24,7 +24,6 @@ from lightning_tap.analysis.report.catalog import PLOTS
 from lightning_tap.capture.dry_run.preview import LayerPreview, Preview, RulePreview, StreamPreview
 from lightning_tap.comparison.pairing import Unpaired
 from lightning_tap.comparison.result import Comparison, Divergence
-from lightning_tap.config.keys import TapKeys
 from lightning_tap.config.settings import Rule, SaverSettings, TapSettings, validate
 from lightning_tap.huggingface import TapCallback
 from lightning_tap.run import PlotName
@@ -37,7 +36,8 @@ RESULTS = [
     *(Preview, RulePreview, StreamPreview, LayerPreview),
 ]
 TAP_FIELDS = Rule.model_fields | TapSettings.model_fields
-FIELDS = {ActivationTap: TAP_FIELDS, Recorder: TAP_FIELDS, DataSaver: SaverSettings.model_fields}
+FIELDS = dict.fromkeys([ActivationTap, TapCallback, Recorder], TAP_FIELDS)
+FIELDS[DataSaver] = SaverSettings.model_fields
 RECORDER_ARGUMENTS = {"model", "optimizers", "schedulers", "scaler", "resume", "distributed"}
 
 
@@ -89,11 +89,13 @@ def test_a_docstring_has_every_argument_and_the_result(public, caplog):
         is_tuple = issubclass(public, tuple)
         fields = public._fields if is_tuple else [f.name for f in dataclasses.fields(public)]
         assert [*described(public, "attributes")] == [f for f in fields if not f.startswith("_")]
-    elif inspect.isfunction(public) or public in (*FIELDS, TapCallback, EXPORTED["ReplayLoader"]):
+    elif inspect.isfunction(public) or public in (*FIELDS, EXPORTED["ReplayLoader"]):
         signature = inspect.signature(public)
         arguments = [name for name in signature.parameters if name not in ("self", "cls")]
         if public is Recorder:  # It refers to ActivationTap for the settings.
             arguments = [a for a in arguments if a in ("path", "log") or a not in TAP_FIELDS]
+        if public is TapCallback:
+            arguments = ["path", "unknown"]
         assert [*described(public)] == arguments
         assert ("returns" in found) == (
             signature.return_annotation is not None and public is not Recorder.step
@@ -102,7 +104,12 @@ def test_a_docstring_has_every_argument_and_the_result(public, caplog):
 
 @pytest.mark.parametrize(
     ("public", "own"),
-    [(ActivationTap, set()), (Recorder, RECORDER_ARGUMENTS), (DataSaver, {"distributed"})],
+    [
+        (ActivationTap, set()),
+        (TapCallback, set()),
+        (Recorder, RECORDER_ARGUMENTS),
+        (DataSaver, {"distributed"}),
+    ],
 )
 def test_a_signature_has_every_setting_with_its_default_and_its_choices(public, own):
     parameters, fields = inspect.signature(public).parameters, FIELDS[public]
@@ -111,15 +118,10 @@ def test_a_signature_has_every_setting_with_its_default_and_its_choices(public, 
     defaults = {key: value for key, value in defaults.items() if value is not None}
     settings = SaverSettings if public is DataSaver else TapSettings
     assert validate(settings, defaults) == settings()
-    texts = described(ActivationTap if public is Recorder else public)
+    texts = described(DataSaver if public is DataSaver else ActivationTap)
     for key, field in fields.items():
         assert choices(parameters[key].annotation) == choices(field.annotation), key
         assert choices(field.annotation) <= set(re.findall(r"\w+", texts[key])), key
-
-
-def test_the_keys_of_the_transformers_callback_have_the_same_choices():
-    expected = {key: choices(field.annotation) for key, field in TAP_FIELDS.items()}
-    assert {"path": set()} | {k: choices(v) for k, v in TapKeys.__annotations__.items()} == expected
 
 
 def test_the_type_of_a_plot_name_has_every_plot():

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from typing import Any
 
 from torch import nn
@@ -56,19 +55,6 @@ def remove_hook(owner: nn.Module | Optimizer, hook: object) -> None:
                 owner._forward_pre_hooks_with_kwargs.pop(key, None)
                 owner._forward_hooks_with_kwargs.pop(key, None)
             del table[key]
-
-
-@needed_for("Removing hooks")
-def remove_global_step_hook(hook: object) -> None:
-    """As `remove_hook`, for one that runs before the step of every optimizer."""
-    table = import_module("torch.optim.optimizer")._global_optimizer_pre_hooks
-    for key in [key for key, other in table.items() if other == hook]:
-        del table[key]
-
-
-def takes_hooks(optimizer: object) -> bool:
-    """Say whether an optimizer has the tables that `Optimizer.__init__` makes for step hooks."""
-    return all(name in vars(optimizer) for name in _OPTIMIZER_HOOKS)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Recording the layers' inputs and outputs, the values given to `save`, and their gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,9 @@ from lightning_tap.capture.calls import CallCounter, Site, next_node_number
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.gradients import GradientWatcher, can_have_gradient
 from lightning_tap.capture.graphs import is_older_than
+from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.router import Route, StreamRouter
-from lightning_tap.capture.rules import NO_RULES, ActiveRules, ResolvedRule
+from lightning_tap.capture.rules import NO_RULES, ResolvedRule
 from lightning_tap.capture.scaling import LossScale
 from lightning_tap.tensors.values import UnstorableError
 
@@ -36,11 +37,16 @@ _PickTable = dict[tuple[str, str, tuple[str, ...]], tuple[_Picks, _Picks]]
 """By layer, side and paths: the tensors to record, and those whose gradients to record."""
 
 
-class Activations:
+class Activations(Kind):
     """Handles each call of a hooked layer. No tensor or hook that it holds outlives the step."""
 
     def __init__(
-        self, router: StreamRouter, coverage: Coverage, scale: LossScale, has_custom_rule: bool
+        self,
+        router: StreamRouter,
+        coverage: Coverage,
+        scale: LossScale,
+        has_custom_rule: bool,
+        watch_backward: Callable[[], None],
     ) -> None:
         self.layers: Mapping[str, Mapping[str, Sequence[ResolvedRule]]] = {}
         """The rules of this step by layer and kind; empty between steps."""
@@ -48,7 +54,7 @@ class Activations:
         """By (kind, layer), the paths of the tensors that there were to pick from."""
         self.gradients = GradientWatcher()
         self._router, self._coverage, self._scale = router, coverage, scale
-        self._has_custom_rule = has_custom_rule
+        self._has_custom_rule, self._watch_backward = has_custom_rule, watch_backward
         self._active = NO_RULES
         self._first_node = 0
         """The number of the step's first autograd node. Gradients of older nodes are ignored."""
@@ -60,8 +66,9 @@ class Activations:
         self._picks: _PickTable = {}
         self._pick_tables: dict[tuple[str, int], _PickTable] = {}
 
-    def begin_step(self, active: ActiveRules) -> None:
+    def begin_step(self, step: Step) -> None:
         """Start to record."""
+        active = step.rules
         self._calls, self._saves, self._saved_in_forward = {}, {}, set()
         self._watched, self._repeats = set(), {}
         self._picks = self._pick_tables.setdefault((self._router.stage, id(active)), {})
@@ -215,6 +222,7 @@ class Activations:
 
         picks = routes(SAVED), routes(side) if side == SAVED_WITH_GRADIENT else []
         for _, route in picks[1]:
+            self._watch_backward()
             self._coverage.note_skip_reason(route.name, _NOT_REACHED)
         self._picks[path, side, ()] = picks
         return picks

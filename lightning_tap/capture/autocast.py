@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.undo import UndoStack
+from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.format.precision import FINGERPRINTS, PRECISION, SOURCES, rounding_of
 from lightning_tap.write.sink import RecordSink
 
@@ -23,18 +24,26 @@ _CONVOLUTIONS = (
 )
 
 
-class PrecisionWatcher:
+class PrecisionWatcher(Kind):
     """Tells the sink of the formats that it sees, for the marker."""
 
-    def __init__(self, sink: RecordSink) -> None:
-        self._sink = sink
+    def __init__(self, model: nn.Module, sink: RecordSink) -> None:
+        self._model, self._sink = model, sink
+        self._stages: set[str] = set()
         self._formats: dict[str, set[str]] = {source: set() for source in SOURCES}
         self._devices: set[str] = set()
         self._undo = UndoStack()
         self._is_watching = False
 
-    def begin_step(self, model: nn.Module) -> None:
+    def attach(self, undo: UndoStack) -> None:
+        undo.push(self._undo.close)
+
+    def begin_step(self, step: Step) -> None:
         """Look at the model and at torch's settings, and watch for autocast until `end_step`."""
+        if step.stage in self._stages:
+            return
+        self._stages.add(step.stage)
+        model = self._model
         parameters = list(model.parameters())
         self._devices = {parameter.device.type for parameter in parameters} or {"cpu"}
         self._formats["weights"] |= {_name(p.dtype) for p in parameters if p.is_floating_point()}

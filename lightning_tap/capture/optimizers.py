@@ -1,21 +1,25 @@
-"""Noticing optimizer updates in a loop that the user wrote, and the gradients before clipping."""
+"""Watching the optimizers, for the schedule and for the kinds that depend on updates."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_tap._compat.modules import remove_hook, takes_hooks
-from lightning_tap._compat.patching import patch_clipping, patch_method
+from lightning_tap._compat.autograd import in_backward
+from lightning_tap._compat.optimizers import is_running, step_frame, takes_hooks
+from lightning_tap._compat.patching import never_compiled, patch_method
+from lightning_tap._compat.signals import signals_held
 from lightning_tap._compat.undo import UndoStack
-from lightning_tap.capture.router import StreamRouter
-from lightning_tap.capture.scaling import LossScale, left_in_gradients
+from lightning_tap.capture.kind import Kind
+from lightning_tap.errors import warn
 
 
 @dataclass(frozen=True)
@@ -26,92 +30,159 @@ class Optimization:
     schedulers: Sequence[Any] = ()
     scaler: GradScaler | None = None
 
-
-class Unclipped(NamedTuple):
-    """A parameter's gradient from before it was clipped, and the scale that it carried then."""
-
-    gradient: Tensor
-    scale: Tensor | None
+    @property
+    def scaler_class(self) -> type[GradScaler]:
+        """The class to watch. A loop may use a scaler that it has not told of."""
+        return type(self.scaler) if self.scaler else GradScaler
 
 
-BeforeUpdate = Callable[[Optimizer, GradScaler | None, Mapping[Tensor, Unclipped]], None]
+@dataclass(frozen=True)
+class Loop:
+    """What a session knows of the loop that calls it."""
+
+    stages: tuple[str, ...]
+    optimization: Callable[[], Optimization]
+    """Asked at each step, since optimizers can be replaced in the middle of a fit."""
+    update_count: Callable[[], int] | None = None
+    """The loop's own count of finished updates, if it keeps one."""
+    announces_updates: bool = False
+    """Whether it calls `OptimizerWatcher.announce` before it clips the gradients."""
 
 
-class UpdateWatcher:
-    """Calls `before_update` when one of the optimizers is about to step, or is skipped.
+class OptimizerWatcher:
+    """Tells its listeners of each update once, however many wrappers an optimizer's step has.
 
-    By then such a loop has clipped its gradients. So when one of torch's clipping functions is
-    about to change gradients that `wanted()` names, they are cloned first.
+    No hook runs when a step raises. So each step that has begun is noted with its frame, and one
+    whose frame has left the call stack has failed.
     """
 
-    def __init__(
-        self,
-        optimizers: Sequence[Optimizer],
-        router: StreamRouter,
-        scale: LossScale,
-        wanted: Callable[[], Collection[Tensor]],
-        before_update: BeforeUpdate,
-    ) -> None:
-        self._optimizers = optimizers
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.given = loop.optimization()
+        self.optimizers: list[Optimizer] = []
+        """The given ones, without the wrappers that only pass calls on."""
+        self._listeners: list[Kind] = []
         self._wrappers: dict[int, list[Optimizer]] = {}
         """By the id of each optimizer, given or inside a given one: itself and those around it."""
-        for optimizer in optimizers:
-            for member in family_of(optimizer):
+        self._running: list[tuple[Optimizer, FrameType | None]] = []
+        self._has_updated = False
+        self._hooks = UndoStack()
+
+    def listen(self, kind: Kind) -> None:
+        """Add a listener, before `attach`. Without any, no optimizer is hooked."""
+        self._listeners.append(kind)
+
+    def attach(self, undo: UndoStack, sees_skipped_steps: bool) -> None:
+        """Hook the optimizers. To see the steps that a loss scaler skips, patch its class too."""
+        undo.push(self._running.clear)
+        undo.push(self._hooks.close)
+        self.follow()
+        if sees_skipped_steps and self._listeners:
+            patch_method(undo, self.given.scaler_class, "step", self._around_scaler_step)
+
+    def watch_steps_in_backward(
+        self, undo: UndoStack, on_step: Callable[[Optimizer], None]
+    ) -> None:
+        """Call `on_step` before an optimizer that is not given steps within a backward pass."""
+
+        @never_compiled
+        def hook(optimizer: Optimizer, *_: object) -> None:
+            is_eager = not torch.compiler.is_compiling()
+            if is_eager and in_backward() and id(optimizer) not in self._wrappers:
+                on_step(optimizer)
+
+        undo.push(register_optimizer_step_pre_hook(hook).remove)
+
+    def follow(self) -> bool:
+        """Ask the loop for its optimizers, and move the hooks to them. Say if they are others."""
+        self.given = self.loop.optimization()
+        optimizers = list(map(_without_forwarders, self.given.optimizers))
+        if optimizers == self.optimizers:
+            return False
+        with signals_held():
+            self._hooks.close()
+            self.optimizers, self._wrappers = optimizers, {}
+            for member in dict.fromkeys(m for each in optimizers for m in family_of(each)):
                 for inner in family_of(member):
                     self._wrappers.setdefault(id(inner), []).append(member)
-        self._router, self._scale = router, scale
-        self._wanted = wanted
-        self._before_update = before_update
-        self._stepping: Counter[int] = Counter()
-        self._unclipped: dict[Tensor, Unclipped] = {}
-        self._in_step = UndoStack()
+                if self._listeners:
+                    self._hook(member)
+        return True
 
-    def attach(
-        self, undo: UndoStack, scaler_class: type[GradScaler], wants_gradients: bool
-    ) -> None:
-        """Hook the optimizers and the scalers, and for gradients the clipping functions."""
-        undo.push(self.forget)
-        for optimizer in (member for given in self._optimizers for member in family_of(given)):
-            if takes_hooks(optimizer):
-                undo.push(partial(remove_hook, optimizer, self._on_step))
-                optimizer.register_step_pre_hook(self._on_step)
-                undo.push(partial(remove_hook, optimizer, self._after_step))
-                optimizer.register_step_post_hook(self._after_step)
-            elif not _inner_optimizers(optimizer):
-                # A scheduler puts a `step` of its own on the instance, which skips the class's.
-                if "step" in vars(optimizer):
-                    patch_method(undo, optimizer, "step", self._around_own_step(optimizer))
-                else:
-                    patch_method(undo, type(optimizer), "step", self._around_step)
-        patch_method(undo, scaler_class, "step", self._on_scaler_step)
-        if wants_gradients:
-            patch_clipping(undo, self._on_clip)
+    def _hook(self, optimizer: Optimizer) -> None:
+        if takes_hooks(optimizer):
+            self._hooks.push(optimizer.register_step_pre_hook(self._before_step).remove)
+            self._hooks.push(optimizer.register_step_post_hook(self._after_step).remove)
+        elif not _inner_optimizers(optimizer):  # else the inner one shows the final gradients
+            # A scheduler puts a `step` of its own on the instance, which skips the class's.
+            if "step" in vars(optimizer):
+                patch_method(self._hooks, optimizer, "step", partial(self._around_own, optimizer))
+            else:
+                patch_method(self._hooks, type(optimizer), "step", self._around_step)
 
-    def forget(self) -> None:
-        """Drop what the last step left."""
-        self._in_step.close()
-        self._unclipped, self._stepping = {}, Counter()
+    def announce(self, optimizer: Optimizer) -> None:
+        """Take the loop's word that an optimizer's gradients are ready, and not yet clipped."""
+        self.follow()
+        self._drop_failed_steps()
+        self._before_update(optimizer, self.given.scaler)
+
+    def begin_step(self) -> None:
+        """Catch up with what happened since the last step."""
+        self._drop_failed_steps()
+        self.follow()
+        self._has_updated = False
+
+    def finish_step(self) -> None:
+        """Catch up with what happened in this step."""
+        self._drop_failed_steps()
+        if self.follow() and self._listeners and not self._has_updated:
+            warn(
+                "An optimizer was replaced in the middle of a step. If the new optimizer has made "
+                "an update already, that one is not recorded or counted: replace it between steps"
+            )
+
+    def _drop_failed_steps(self) -> None:
+        while self._running and not is_running(self._running[-1][1]):
+            optimizer, _ = self._running.pop()
+            if self._is_outermost(optimizer):
+                for kind in self._listeners:
+                    kind.cancel_update(optimizer)
+
+    def _is_outermost(self, optimizer: Optimizer) -> bool:
+        """False under a scaler or a wrapper, and in a subclass's call of `super().step()`."""
+        around = self._wrappers.get(id(optimizer), ())
+        return not any(each in around for each, _ in self._running)
+
+    def _enter(self, optimizer: Optimizer, frame: FrameType | None) -> bool:
+        """Note a step that begins. Say whether the listeners have yet to see its gradients."""
+        self._drop_failed_steps()
+        is_outermost = self._is_outermost(optimizer)
+        self._running.append((optimizer, frame))
+        return is_outermost and not self.loop.announces_updates
 
     @torch.compiler.disable
-    def _update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
-        self._before_update(optimizer, scaler, self._unclipped)
-        if self._unclipped:
-            for parameter in parameters_of(optimizer):
-                self._unclipped.pop(parameter, None)
+    def _before_update(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> None:
+        self._has_updated = True
+        for kind in self._listeners:
+            kind.before_update(optimizer, scaler)
 
     @torch.compiler.disable
-    def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_inside = self._is_stepping(optimizer)
-        self._stepping[id(optimizer)] += 1
-        if is_inside:  # under a scaler or a wrapper, or in a subclass's call of super()
+    def _before_step(
+        self,
+        optimizer: Optimizer,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        frame: FrameType | None = None,
+    ) -> Any:
+        if not self._enter(optimizer, frame or step_frame()):
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            return self._update(optimizer, None)
+            return self._before_update(optimizer)
 
         def closure_then_update() -> Any:
             loss = closure()
-            self._update(optimizer, None)
+            self._before_update(optimizer)
             return loss
 
         if len(args) > 1:
@@ -120,30 +191,31 @@ class UpdateWatcher:
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._stepping[id(optimizer)] -= 1
-
-    def _is_stepping(self, optimizer: Optimizer) -> bool:
-        around = self._wrappers.get(id(optimizer), [optimizer])
-        return any(self._stepping[id(each)] > 0 for each in around)
+        self._drop_failed_steps()
+        if self._running and self._running[-1][0] is optimizer:
+            self._running.pop()
+        if self._is_outermost(optimizer):
+            for kind in self._listeners:
+                kind.after_update(optimizer, optimizer in self.optimizers)
 
     @torch.compiler.disable
     def _around_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Do as the two hooks do, for an optimizer that takes none."""
         if id(optimizer := args[0]) not in self._wrappers:
             return step(*args, **kwargs)
-        args, kwargs = self._on_step(optimizer, args, kwargs) or (args, kwargs)
-        try:
-            return step(*args, **kwargs)
-        finally:
-            self._after_step(optimizer)
+        changed = self._before_step(optimizer, args, kwargs, inspect.currentframe())
+        args, kwargs = changed or (args, kwargs)
+        result = step(*args, **kwargs)
+        self._after_step(optimizer)
+        return result
 
-    def _around_own_step(self, optimizer: Optimizer) -> Callable[..., Any]:
-        return lambda step, *args, **kwargs: self._around_step(
-            lambda _, *rest, **named: step(*rest, **named), optimizer, *args, **kwargs
-        )
+    def _around_own(
+        self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        return self._around_step(lambda _, *a, **k: step(*a, **k), optimizer, *args, **kwargs)
 
     @torch.compiler.disable
-    def _on_scaler_step(
+    def _around_scaler_step(
         self,
         step: Callable[..., Any],
         scaler: GradScaler,
@@ -153,39 +225,11 @@ class UpdateWatcher:
     ) -> Any:
         if not (scaler.is_enabled() and id(optimizer) in self._wrappers):
             return step(scaler, optimizer, *args, **kwargs)
-        if not self._is_stepping(optimizer):
-            self._update(optimizer, scaler)
-        try:
-            self._stepping[id(optimizer)] += 1
-            return step(scaler, optimizer, *args, **kwargs)
-        finally:
-            self._after_step(optimizer)
-
-    @torch.compiler.disable
-    def _on_clip(self, group: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
-        if wanted := self._wanted():
-            with self._router.device_errors():
-                self._clone_gradients(wanted, set(map(id, lists[0])))
-        return group(lists, *args, **kwargs)
-
-    def _clone_gradients(self, wanted: Collection[Tensor], clipped: set[int]) -> None:
-        for optimizer in self._optimizers:
-            scales = [left_in_gradients(self._scale.scaler, each) for each in family_of(optimizer)]
-            scale = None if any(each is None for each in scales) else scales[0]
-            for parameter in parameters_of(optimizer):
-                gradient = parameter.grad
-                if gradient is None or id(gradient) not in clipped:
-                    continue
-                if parameter in wanted and parameter not in self._unclipped:
-                    self._keep(parameter, Unclipped(gradient.detach().clone(), scale))
-
-    def _keep(self, parameter: Tensor, unclipped: Unclipped) -> None:
-        def drop(_: Tensor) -> None:  # another backward pass has made the clone stale
-            self._unclipped.pop(parameter, None)
-
-        self._unclipped[parameter] = unclipped
-        if parameter.requires_grad:
-            self._in_step.push(parameter.register_post_accumulate_grad_hook(drop).remove)
+        if self._enter(optimizer, inspect.currentframe()):
+            self._before_update(optimizer, scaler)
+        result = step(scaler, optimizer, *args, **kwargs)
+        self._after_step(optimizer)
+        return result
 
 
 def family_of(optimizer: Optimizer) -> list[Optimizer]:
@@ -204,7 +248,7 @@ def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     return found
 
 
-def without_forwarders(optimizer: Any) -> Any:
+def _without_forwarders(optimizer: Any) -> Any:
     """Return the optimizer inside those of Lightning, Fabric and Accelerate, which add nothing."""
     forwarders = {"_FabricOptimizer", "LightningOptimizer", "AcceleratedOptimizer"}
     while forwarders & {cls.__name__ for cls in type(optimizer).__mro__}:

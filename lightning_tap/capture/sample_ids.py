@@ -1,11 +1,13 @@
 """The setting `sample_id`: recording which sample each row of a batch is."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tap.capture.kind import Kind
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.names import STRUCTURE
@@ -15,20 +17,25 @@ from lightning_tap.tensors import nesting
 _INT64 = np.iinfo(np.int64)
 
 
-class SampleIdRecorder:
+class SampleIdRecorder(Kind):
     """Records the ids at every step, due or not, or else a repeated sample would go unnoticed."""
 
-    def __init__(self, path: str, router: StreamRouter) -> None:
-        self._path, self._router = path, router
+    def __init__(self, path: str, stages: Collection[str], router: StreamRouter) -> None:
+        self.count: int | None = None
+        """The number of ids in this step's batch, if it has any."""
+        self._path, self._stages, self._router = path, stages, router
         self._has_recorded = False
         self._warned_stages: set[str] = set()
 
-    def record(self, batch: Any) -> int | None:
-        """Record a batch's ids, and return their number.
+    def before_forward(self, batch: Any) -> None:
+        """Record a batch's ids.
 
         Raises:
             ConfigError: The first training batch has none. Later on, that is only a warning.
         """
+        self.count = None
+        if self._router.stage not in self._stages:
+            return
         try:
             ids = _ids_of(batch, self._path)
         except ValueError as error:
@@ -38,10 +45,10 @@ class SampleIdRecorder:
             if stage not in self._warned_stages:
                 self._warned_stages.add(stage)
                 warn(f"A {stage} step has no sample ids. {message}")
-            return None
+            return
         self._has_recorded = True
         self._router.route(STRUCTURE, "sample_id", None).record(ids)
-        return len(ids)
+        self.count = len(ids)
 
 
 def _ids_of(batch: Any, path: str) -> Tensor | list[SampleId]:

@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from lightning_tap._compat import grad_scaler, torch_api
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.undo import UndoStack
+from lightning_tap.capture.kind import Kind
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.tensors import nesting
 
 
-class LossScale:
+class LossScale(Kind):
     """Marks the backward passes that start from a scaled loss.
 
     Asking the scaler would not do: a gradient penalty runs an unscaled pass in the same step.

@@ -1,49 +1,41 @@
-"""`Session`: recording from a model. Both taps, the recorder and the dry run are built on it."""
+"""`Session`: recording from a model. All taps and the dry run are built on it."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.amp import GradScaler
-from torch.optim import Optimizer
 
-from lightning_tap._compat import CompatibilityError, torch_api
+from lightning_tap._compat import torch_api
+from lightning_tap._compat.signals import signals_held
 from lightning_tap._compat.undo import UndoStack
-from lightning_tap.capture import batches, compiled, graphs, hooks, trigger_values
+from lightning_tap.capture import compiled, graphs, hooks
 from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activations
 from lightning_tap.capture.autocast import PrecisionWatcher
+from lightning_tap.capture.batches import Batches, Losses
+from lightning_tap.capture.counting import UpdateCounter
 from lightning_tap.capture.coverage import Coverage
+from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.logs import LogFunction, LogQueue
-from lightning_tap.capture.manual_updates import UnsteppedGradients, WeightProbe
-from lightning_tap.capture.optimizers import (
-    Optimization,
-    Unclipped,
-    UpdateWatcher,
-    parameters_of,
-    without_forwarders,
-)
+from lightning_tap.capture.optimizers import Loop, OptimizerWatcher
+from lightning_tap.capture.parameter_gradients import ParameterGradients
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.capture.rules import NO_RULES, RuleSet, index_rules
 from lightning_tap.capture.sample_ids import SampleIdRecorder
 from lightning_tap.capture.sample_norms.tracker import SampleNorms
-from lightning_tap.capture.scaling import LossScale, left_in_gradients
+from lightning_tap.capture.scaling import LossScale
 from lightning_tap.capture.states import States
-from lightning_tap.capture.updates import WeightChanges
+from lightning_tap.capture.trigger_values import TriggerValues
+from lightning_tap.capture.updates import Updates
+from lightning_tap.config.settings import PARAMETER_KINDS, TapSettings
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import Position
 from lightning_tap.tensors import nesting
 from lightning_tap.write.sink import RecordSink
 
-_STATE_KINDS = {"state_dict", "optimizer", "rng"}
-_ACTIVATION_GRADIENTS = {"input_grad", "output_grad"}
-
 
 class Session:
-    """Hooks a model, records each step that it is told of, and advances `progress`.
+    """Hooks a model, tells the kinds of each step, and advances `progress`.
 
     Making one changes nothing; `attach` does, and `close` undoes it. A signal handler may ask for
     `progress` or end the step between any two lines, so each change to the progress is one
@@ -55,187 +47,161 @@ class Session:
         rule_set: RuleSet,
         sink: RecordSink,
         progress: Progress,
-        stages: Sequence[str],
-        sample_id: str | None = None,
-        name: str = "tap",
+        loop: Loop,
+        settings: TapSettings,
         log: LogFunction | None = None,
     ) -> None:
         self.in_step = False
         self.save_handle: Tensor | None = None
         """The handle by which a compiled graph finds this session, to save a user's tensors."""
         self.coverage = Coverage(rule_set)
-        self._rule_set, self._sink, self._progress, self._stages = rule_set, sink, progress, stages
-        self._logs = LogQueue(sink, name, log)
+        self.watcher = OptimizerWatcher(loop)
+        self.used = index_rules(
+            [r for r in rule_set.rules if r.on_this_rank and set(r.stages) & set(loop.stages)]
+        )
+        """The rules that can be due on this rank, in this loop."""
+        self._rule_set, self._sink, self._progress, self._loop = rule_set, sink, progress, loop
+        self._logs = LogQueue(sink, settings.name, log)
         self._router = router = StreamRouter(sink, self.coverage, self._logs)
         self._scale = LossScale(router)
         self.activations = Activations(
-            router, self.coverage, self._scale, "custom" in rule_set.kinds
+            router, self.coverage, self._scale, "custom" in rule_set.kinds, self._watch_backward
         )
-        self._states = States(rule_set.layers, router, self.coverage)
-        self._changes = WeightChanges(self._states, router)
-        self._norms = SampleNorms(rule_set.layers, router, sink, self._scale)
-        self._ids = None if sample_id is None else SampleIdRecorder(sample_id, router)
-        self._id_stages = {stage for rule in rule_set.rules for stage in rule.stages} or {"train"}
-        self._updates: UpdateWatcher | None = None
-        self._unstepped = UnsteppedGradients(self._scale, self._wanted, self._record_gradients)
-        self._probe: WeightProbe | None = None
-        self._precision = PrecisionWatcher(sink)
+        self._counter = None
+        if not loop.update_count:
+            first = progress.counts.get("train", 0)
+            self._counter = UpdateCounter(first, self.watcher, router, sink)
+        self._window_stages = {s for r in self.used.rules if r.settings.window for s in r.stages}
+        self._kinds = self._make_kinds(settings)
         self._undo = UndoStack()
-        windowed = [rule for rule in rule_set.rules if rule.settings.window and rule.on_this_rank]
-        self._window_stages = {stage for rule in windowed for stage in rule.stages}
         self._begun_stages: set[str] = set()
-        self._counts_steps = self._watches_backward = False
-        self._next_update = progress.counts.get("train", 0)
-        """The count of the next training step, which is one more once an optimizer has stepped."""
-        self._state_counts: dict[str, int] = {}
-        """For each stage, the update or pass whose state was recorded last."""
+        self._step = Step("", 0, Position(), 0, NO_RULES)
+        self._watches_backward = self._is_ending = self._is_partial = False
 
-        self._step = 0
-        self._active = NO_RULES
-        self._losses: Counter[str] = Counter()
-        self._is_ending = self._is_partial = False
+    def _make_kinds(self, settings: TapSettings) -> list[Kind]:
+        """Make those that the rules use. Their order is that of their records in a step."""
+        router, sink, watcher, scale = self._router, self._sink, self.watcher, self._scale
+        layers, used = self._rule_set.layers, self.used.by_kind
+        kinds: list[Kind] = [PrecisionWatcher(layers.root, sink), scale, self.activations]
+        ids = None
+        if settings.sample_id is not None:
+            stages = {stage for rule in self._rule_set.rules for stage in rule.stages}
+            kinds.append(ids := SampleIdRecorder(settings.sample_id, stages or {"train"}, router))
+        if rules := used.get("sample_grad_norm"):
+            kinds.append(SampleNorms(layers, rules, ids, router, sink, scale))
+        if "batch" in used:
+            kinds.append(Batches(router, self.coverage))
+        if "loss" in used:
+            kinds.append(Losses(router))
+        if used.keys() & {*PARAMETER_KINDS, "rng"}:
+            kinds.append(states := States(layers, watcher, router, self.coverage))
+            if "param_grad" in used:
+                counts_steps = self._counts_steps
+                kinds.append(ParameterGradients(states, watcher, scale, router, sink, counts_steps))
+            if "update" in used:
+                kinds.append(Updates(states, watcher, router, sink))
+        if self._window_stages:
+            kinds.append(TriggerValues(self._window_stages, watcher, router, sink))
+        return [*kinds, self._counter] if self._counter else kinds
+
+    def attach(self) -> None:
+        """Hook the model and the optimizers, and patch only as much of torch as the rules need."""
+        undo, used, given = self._undo, self.used, self.watcher.given
+        # A loop that the user wrote may have a scaler that it doesn't tell of. That can't wait
+        # for a save(grad=True), since `scaler.scale(model(x))` looks the method up before it.
+        may_be_scaled = self._counter or (given.scaler and given.scaler.is_enabled())
+        with signals_held():
+            self.save_handle = compiled.register(undo, self.activations)
+            for layer, kinds in used.by_layer.items():
+                hooks.hook_layer(undo, self.activations, layer, self._rule_set.module(layer), kinds)
+            for kind in self._kinds:
+                undo.push(kind.end_step)
+                kind.attach(undo)
+            self.watcher.attach(undo, sees_skipped_steps=bool(may_be_scaled))
+            if may_be_scaled:
+                self._scale.watch(undo, given.scaler_class)
+            if used.by_kind.keys() & {"input_grad", "output_grad"}:
+                self._watch_backward()
+
+    def _watch_backward(self) -> None:
+        """Prepare for the gradients of activations. `save(grad=True)` can ask at any time."""
+        if not self._watches_backward:
+            torch_api.require("next_node_number", "current_node", "view_base", "version")
+            with signals_held():
+                graphs.watch_backward(self._undo, self.activations.gradients.on_backward)
+                self._watches_backward = True
 
     @property
     def stage(self) -> str:
         """The stage of the latest step; empty before the first."""
         return self._router.stage
 
-    def attach(self) -> None:
-        """Hook the model."""
-        rule_set, undo = self._rule_set, self._undo
-        here = [r for r in rule_set.rules if r.on_this_rank and set(r.stages) & set(self._stages)]
-        by_layer = index_rules(here).by_layer
-        undo.push(self.activations.end_step)
-        undo.push(self._precision.end_step)
-        self.save_handle = compiled.register(undo, self.activations)
-        for layer, kinds in by_layer.items():
-            hooks.hook_layer(undo, self.activations, layer, rule_set.module(layer), kinds)
-        if norm_rules := index_rules(here).by_kind.get("sample_grad_norm"):
-            self._norms.attach(undo, norm_rules)
-        if by_layer:
-            compiled.forget_graphs()
-        if rule_set.kinds & _ACTIVATION_GRADIENTS:
-            self._watch_backward()
-        else:  # for save(grad=True), which in compiled code can't ask for it
-            with suppress(CompatibilityError):
-                self._watch_backward()
-
-    def _watch_backward(self) -> None:
-        if not self._watches_backward:
-            torch_api.require("next_node_number", "current_node", "view_base", "version")
-            graphs.watch_backward(self._undo, self.activations.gradients.on_backward)
-            self._watches_backward = True
-
-    def watch_training(
-        self, given: Optimization, own_loop: bool, counts_updates: bool = True
-    ) -> None:
-        """Follow the loss scale and the gradients.
-
-        Args:
-            own_loop: Nothing will call `before_update`, so the optimizers must be watched.
-            counts_updates: In such a loop, nothing will call `set_count` either.
-        """
-        undo, kinds = self._undo, self._rule_set.kinds
-        optimizers = [without_forwarders(optimizer) for optimizer in given.optimizers]
-        scaler_class = type(given.scaler) if given.scaler else GradScaler
-        self._scale.watch(undo, scaler_class)  # whatever the kinds, since `save` may want gradients
-        if "update" in kinds:
-            self._changes.attach(undo, optimizers)
-        if "param_grad" in kinds:
-            self._unstepped.attach(undo, optimizers)
-        self._counts_steps = not optimizers
-        if own_loop and optimizers:
-            self._updates = UpdateWatcher(
-                optimizers, self._router, self._scale, self._wanted, self.before_update
-            )
-            self._updates.attach(undo, scaler_class, "param_grad" in kinds)
-            self._probe = WeightProbe(self._sink, optimizers) if counts_updates else None
-
-    def watch_layers(self, is_on: bool) -> None:
-        """Within a step, stop or go on recording the calls of layers."""
-        self.activations.layers = self._active.by_layer if is_on and self.in_step else {}
-
-    def _wanted(self) -> Collection[Tensor]:
-        rules = self._active.by_kind.get("param_grad")
-        return self._states.selected(rules) if rules and self._sink.is_open else ()
-
-    def count(self, stage: str) -> int:
+    def count(self, stage: str, step_is_done: bool = False) -> int:
         """Return the number of the next step's update, or of its pass."""
-        return self._next_update if stage == "train" else self._progress.counts.get(stage, 0)
+        if stage != "train":
+            return self._progress.counts.get(stage, 0)
+        if self._counter:
+            return self._counter.count(step_is_done)
+        assert self._loop.update_count
+        return self._loop.update_count()
 
-    def set_count(self, stage: str, count: int) -> None:
-        """Say which update or pass the stage's next step belongs to."""
-        self._progress.counts[stage] = count
-        if stage == "train":
-            self._next_update = count
+    def _counts_steps(self) -> bool:
+        return self._counter.counts_steps if self._counter else not self.watcher.optimizers
+
+    def end_pass(self, stage: str) -> None:
+        """Count a pass over the data of a stage other than train."""
+        self._progress.counts[stage] = self.count(stage) + 1
 
     def progress(self, step_is_done: bool = False) -> Progress:
         """Return what a resume goes on from: the step under way if it is not done, or the next."""
         steps, counts = dict(self._progress.steps), dict(self._progress.counts)
         if step_is_done or not self.in_step:
-            counts["train"] = self._next_update
+            counts["train"] = self.count("train", step_is_done=self.in_step)
         if step_is_done and self.in_step:
-            steps[self.stage] = self._step + 1
-            if self._counts_steps:
-                counts["train"] = self._progress.counts["train"] + 1
+            steps[self.stage] = self._step.number + 1
         return replace(self._progress, steps=steps, counts=counts)
 
     def begin_step(self, stage: str, position: Position, batch_idx: int) -> None:
         """Begin the stage's next step."""
         self.end_step()
+        self.watcher.begin_step()
         sink, count = self._sink, self.count(stage)
         if stage not in self._begun_stages:
             self._begun_stages.add(stage)
-            sink.expect_streams(self._rule_set.stream_count(self._stages, self._begun_stages))
-            self._precision.begin_step(self._rule_set.layers.root)
-        self.set_count("train", self._next_update)
-        self._step = sink.next_step(stage)
-        sink.begin_step(stage, self._step, position, stage in self._window_stages)
-        self._router.stage = stage
-        self._active = self._rule_set.active(stage, count, batch_idx) if sink.is_open else NO_RULES
-        self.coverage.note_step(stage, self._active)
-        self._losses.clear()
-        self._states.begin_step()
-        if self._updates:
-            self._updates.forget()
-        self._unstepped.expects_update = stage == "train" and not self._counts_steps
-        self._unstepped.has_recorded = False
+            sink.expect_streams(self._rule_set.stream_count(self._loop.stages, self._begun_stages))
+        self._progress.counts["train"] = self.count("train")
+        number = sink.next_step(stage)
+        sink.begin_step(stage, number, position, stage in self._window_stages)
+        rules = self._rule_set.active(stage, count, batch_idx) if sink.is_open else NO_RULES
+        self._router.stage, self._step = stage, Step(stage, number, position, count, rules)
+        self.coverage.note_step(stage, rules)
         self._logs.begin_step(position.global_step)
         self.in_step = True
-        self._router.summaries.begin_step()
-        self.activations.begin_step(self._active)
-        self._norms.begin_step(self._active.by_kind.get("sample_grad_norm", ()))
+        for kind in self._kinds:
+            kind.begin_step(self._step)
 
-    def before_forward(self, batch: Any, given: Optimization) -> None:
-        """Record what the step starts from: its batch and, once in an update or pass, the state."""
-        active, count = self._active, self._progress.counts.get(self.stage, 0)
-        if probe := self._running_probe():
-            with self._router.device_errors():
-                probe.begin_step()
-        id_count = self._ids.record(batch) if self._ids and self.stage in self._id_stages else None
-        self._norms.note_batch(batch, id_count)
-        batches.record_batch(self._router, self.coverage, active, batch)
-        if self._state_counts.get(self.stage) == count or _STATE_KINDS.isdisjoint(active.by_kind):
-            return
-        self._state_counts[self.stage] = count
-        with self._router.device_errors():
-            for rules in active.structures("state_dict"):
-                self._states.record_state_dict(rules)
-            if given.optimizers:
-                for rules in active.structures("optimizer"):
-                    self._states.record_optimization(rules, given)
-            batches.record_generators(self._router, active, self._rule_set.layers)
+    def watch_layers(self, is_on: bool) -> None:
+        """Within a step, stop or go on recording the calls of layers."""
+        self.activations.layers = self._step.rules.by_layer if is_on and self.in_step else {}
+
+    def before_forward(self, batch: Any) -> None:
+        """Record what the step starts from, such as its batch and the weights."""
+        self.watcher.follow()
+        for kind in self._kinds:
+            kind.before_forward(batch)
 
     def record_loss(self, loss: Any) -> None:
-        """Record a loss. LBFGS gives several in a step."""
-        for rule, *_ in self._active.variants("loss"):
-            name = "loss" + rule.suffix
-            self._losses[name] += 1
-            self._router.route("loss", name, rule).record(loss, self._losses[name] - 1)
-        if self.stage in self._window_stages and self._sink.is_open:
-            with self._router.device_errors():
-                if (number := trigger_values.loss_number(loss)) is not None:
-                    self._sink.watch(number, is_loss=True)
+        """Record a loss."""
+        for kind in self._kinds:
+            kind.on_loss(loss)
+
+    def save(self, name: str, value: Any, grad: bool = False) -> None:
+        """Record a value of the user's, and with `grad` the gradients of its tensors."""
+        if not isinstance(name, str):
+            raise ConfigError(f"save takes a name first, not {name!r:.40}: write save('x', x)")
+        if "custom" in self._step.rules.by_kind or "custom" not in self._rule_set.kinds:
+            for path, leaf in nesting.leaves(value, name):
+                self.activations.on_save(path, SAVED_WITH_GRADIENT if grad else SAVED, leaf)
 
     def trigger(self, reason: str) -> None:
         """Have the flight recorder write the steps around the latest."""
@@ -248,107 +214,35 @@ class Session:
         if not self._sink.trigger(reason[:200]) and self._window_stages and self._sink.is_open:
             warn("trigger() writes nothing: it came before the flight recorder's first step")
 
-    def save(self, name: str, value: Any, grad: bool = False) -> None:
-        """Record a value of the user's, and with `grad` the gradients of its tensors."""
-        if not isinstance(name, str):
-            raise ConfigError(f"save takes a name first, not {name!r:.40}: write save('x', x)")
-        if "custom" in self._active.by_kind or "custom" not in self._rule_set.kinds:
-            if grad:
-                self._watch_backward()
-            for path, leaf in nesting.leaves(value, name):
-                self.activations.on_save(path, SAVED_WITH_GRADIENT if grad else SAVED, leaf)
-
-    def before_update(
-        self,
-        optimizer: Optimizer,
-        scaler: GradScaler | None,
-        unclipped: Mapping[Tensor, Unclipped],
-    ) -> None:
-        """Record the gradients that an optimizer is about to use, and count the update."""
-        self._count_update()
-        self._counts_steps = False
-        if self._probe:
-            self._probe.note_update()
-        if not self._sink.is_open:
-            return
-        if "param_grad" in self._active.by_kind and not self._unstepped.has_recorded:
-            scale = left_in_gradients(scaler, optimizer)
-            self._record_gradients(parameters_of(optimizer), scale, unclipped)
-        with self._router.device_errors():
-            self._changes.before_update(self._active.variants("update"), optimizer)
-            if scaler and scaler.is_enabled():
-                self._sink.note_loss_scale()
-            elif self.stage in self._window_stages:
-                for number in trigger_values.gradient_numbers(parameters_of(optimizer)):
-                    self._sink.watch(number, is_loss=False)
-
-    def _record_gradients(
-        self,
-        parameters: Sequence[Tensor],
-        scale: Tensor | None,
-        unclipped: Mapping[Tensor, Unclipped] | None = None,
-    ) -> None:
-        with self._router.device_errors():
-            for rules in self._active.variants("param_grad"):
-                self._states.record_gradients(rules, parameters, scale, unclipped or {})
-
-    def _running_probe(self) -> WeightProbe | None:
-        is_needed = self.stage == "train" and not self._counts_steps and self._sink.is_open
-        return self._probe if is_needed else None
-
-    def _notice_updates_by_hand(self) -> None:
-        """Have schedules count steps if the weights change while no optimizer steps."""
-        if not (probe := self._running_probe()):
-            return
-        with self._router.device_errors():
-            probe.end_step()
-        if probe.has_changed():
-            self._counts_steps = True
-            self._next_update += probe.steps_since_update
-            warn(
-                "The weights change without a step() of the optimizers, so schedules count steps "
-                "instead of updates. If another optimizer makes the updates, give that one too"
-            )
-
-    def _count_update(self) -> None:
-        self._next_update = self._progress.counts.get("train", 0) + 1
-
     def end_step(self, partial: bool = False) -> None:
         """End the step, if one is under way. `partial` says that an exception ended it."""
         if self.in_step:
             if not partial:  # An error in these leaves the step open, to be ended as partial.
-                self._changes.end_step()
-                self._router.summaries.end_step()
-                self._progress.steps[self.stage] = self._step + 1
-                if self.stage == "train" and self._counts_steps:
-                    self._count_update()
+                self.watcher.finish_step()
+                for kind in self._kinds:
+                    kind.finish_step()
+                self._progress.steps[self.stage] = self._step.number + 1
             self._is_partial, self._is_ending, self.in_step = partial, True, False
         if not self._is_ending:
             return
-        self.activations.end_step()
-        self._norms.end_step()
-        self._changes.forget()
-        self._scale.end_step()
-        self._precision.end_step()
         if self._scale.scaler:
             self._sink.note_loss_scale()
         try:
             if self._is_partial:
                 self._sink.trigger("exception")
-            self._router.summaries.end_step(is_partial=True)
-            self._states.end_step()
+            for kind in self._kinds:
+                kind.end_step()
         finally:
             self._sink.end_step(self._is_partial)
         self._is_ending = False
-        self._unstepped.expects_update = True
         if not self._is_partial:
-            self._notice_updates_by_hand()
-            self.report_arrivals()
+            self.report()
 
-    def report_arrivals(self, is_last: bool = False) -> None:
+    def report(self, is_last: bool = False) -> None:
         """Log the numbers that have reached the host, and warn of what they show."""
         self._logs.send(is_last)
-        self._norms.warn_of_problems()
+        for kind in self._kinds:
+            kind.report()
 
     def close(self, failed: bool = False) -> None:
         """End the step and unhook the model. It is safe to repeat, and calls into no device."""
@@ -356,9 +250,4 @@ class Session:
             self.end_step(partial=failed)
         finally:
             self._undo.close()
-        self.set_count("train", self._next_update)
-        self._active = NO_RULES
-
-    def warn_of_missing(self, resumed: bool) -> None:
-        """Warn of what the rules select and has got no record."""
-        self.coverage.warn_of_missing(self._stages, resumed)
+        self._progress.counts["train"] = self.count("train")

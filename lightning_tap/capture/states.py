@@ -1,4 +1,4 @@
-"""Recording weights, their gradients and optimizer state.
+"""Recording weights, their gradients, optimizer state and the random state.
 
 Which values go to which streams, and how they nest, is the same in almost every step. So it is
 worked out once, as a `_Layout`, and used for as long as the state's signature stays the same.
@@ -7,21 +7,22 @@ worked out once, as a `_Layout`, and used for as long as the state's signature s
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_tap._compat import grad_scaler
 from lightning_tap._compat.containers import state_metadata
 from lightning_tap._compat.modules import remove_hook
-from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.hooks import Hook
+from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.layers import Layers
-from lightning_tap.capture.optimizers import Optimization, Unclipped, parameters_of
+from lightning_tap.capture.optimizers import Optimization, OptimizerWatcher, parameters_of
 from lightning_tap.capture.router import Route, StreamRouter, is_device_failure
 from lightning_tap.capture.rules import ResolvedRule, is_frozen
 from lightning_tap.capture.scaling import to_device_of
@@ -30,11 +31,20 @@ from lightning_tap.errors import warn
 from lightning_tap.format.names import STATE_METADATA
 from lightning_tap.tensors import dtensor, values
 
+_STATE_KINDS = {"state_dict", "optimizer", "rng"}
+
 Rules = Sequence[ResolvedRule]
 _Entries = dict[int, tuple[str, ResolvedRule]]
 """By index among a state's values: the stream's name and the rule of each selected one."""
 _Nest = Callable[[Mapping[int, object]], object]
 """Builds a state's structure from the references to the values that have a record."""
+
+
+class Unclipped(NamedTuple):
+    """A parameter's gradient from before it was clipped, and the scale that it carried then."""
+
+    gradient: Tensor
+    scale: Tensor | None
 
 
 @dataclass
@@ -53,11 +63,17 @@ class _Layout:
     """A state_dict's `_metadata`, as it was given and as it is stored."""
 
 
-class States:
+class States(Kind):
     """Records the kinds that belong to parameters. Each also gets a structure, to rebuild it."""
 
-    def __init__(self, layers: Layers, router: StreamRouter, coverage: Coverage) -> None:
+    def __init__(
+        self, layers: Layers, watcher: OptimizerWatcher, router: StreamRouter, coverage: Coverage
+    ) -> None:
         self._layers, self._router, self._coverage = layers, router, coverage
+        self._watcher = watcher
+        self._step: Step | None = None
+        self._counts: dict[str, int] = {}
+        """For each stage, the update or pass whose state was recorded last."""
         self._source = StateSource(layers.root)
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._selections: dict[tuple[object, ...], tuple[object, Any]] = {}
@@ -65,12 +81,36 @@ class States:
         """By kind and name, whether each value that was tried in this step could be recorded."""
         self._repeats: Counter[str] = Counter()
         self._warned_of_shards: set[ResolvedRule] = set()
-        self._at_step_end = UndoStack()
+        self._at_step_end = ExitStack()
 
-    def begin_step(self) -> None:
-        """Forget the last step."""
+    def begin_step(self, step: Step) -> None:
+        self._step = step
         self._recorded.clear()
         self._repeats.clear()
+
+    def before_forward(self, batch: Any) -> None:
+        """Record the state that an update or a pass starts from, at its first step."""
+        step, given = self._step, self._watcher.given
+        if not step or _STATE_KINDS.isdisjoint(step.rules.by_kind):
+            return
+        if self._counts.get(step.stage) == step.due_count:
+            return
+        self._counts[step.stage] = step.due_count
+        with self._router.device_errors():
+            for rules in step.rules.structures("state_dict"):
+                self.record_state_dict(rules)
+            for rules in step.rules.structures("optimizer") if given.optimizers else ():
+                self.record_optimization(rules, given)
+            for rule, *_ in step.rules.variants("rng"):
+                self._record_generators(rule)
+
+    def _record_generators(self, rule: ResolvedRule) -> None:
+        """Record the generators of the CPU and of the model's devices, from the host."""
+        self._router.route("rng", "cpu", rule).record(torch.get_rng_state())
+        for device in dict.fromkeys([each.device for _, each in self._layers.parameters()]):
+            if device.type not in ("cpu", "meta"):
+                state = torch.get_device_module(device).get_rng_state(device)
+                self._router.route("rng", str(device), rule).record(state)
 
     def end_step(self) -> None:
         """Remove the hooks of lazy layers, and record the structure that waited for them."""
@@ -157,12 +197,10 @@ class States:
         by_module: dict[nn.Module, list[int]] = defaultdict(list)
         for index, (key, _) in layout.lazy.items():
             by_module[self._layers.by_name[key.rpartition(".")[0]]].append(index)
-        self._at_step_end.push(
-            partial(self._record_structure, "state_dict", rules, layout, missing)
-        )
+        self._at_step_end.callback(self._record_structure, "state_dict", rules, layout, missing)
         for module, indices in by_module.items():
             hook = Hook(partial(record, indices))
-            self._at_step_end.push(partial(remove_hook, module, hook))
+            self._at_step_end.callback(remove_hook, module, hook)
             module.register_forward_pre_hook(hook)
 
     def record_gradients(

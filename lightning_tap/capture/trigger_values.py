@@ -2,13 +2,47 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from lightning_tap._compat import torch_api
+from lightning_tap.capture.kind import Kind
+from lightning_tap.capture.optimizers import OptimizerWatcher, parameters_of
+from lightning_tap.capture.router import StreamRouter
+from lightning_tap.write.sink import RecordSink
+
+
+class TriggerValues(Kind):
+    """Shows the flight recorder the losses and the gradients of the stages that have a window."""
+
+    def __init__(
+        self,
+        stages: Collection[str],
+        watcher: OptimizerWatcher,
+        router: StreamRouter,
+        sink: RecordSink,
+    ) -> None:
+        self._stages, self._router, self._sink = stages, router, sink
+        watcher.listen(self)
+
+    def on_loss(self, loss: Any) -> None:
+        if self._router.stage in self._stages and self._sink.is_open:
+            with self._router.device_errors():
+                if (number := loss_number(loss)) is not None:
+                    self._sink.watch(number, is_loss=True)
+
+    def before_update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
+        if scaler and scaler.is_enabled():  # then gradients that overflow are normal
+            self._sink.note_loss_scale()
+        elif self._router.stage in self._stages and self._sink.is_open:
+            with self._router.device_errors():
+                for number in gradient_numbers(parameters_of(optimizer)):
+                    self._sink.watch(number, is_loss=False)
 
 
 def loss_number(loss: Any) -> Tensor | None:

@@ -1,45 +1,38 @@
 """The kind `update`: what an optimizer's step adds to each parameter."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import partial
 
-import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_tap._compat import torch_api
-from lightning_tap._compat.modules import remove_hook, takes_hooks
-from lightning_tap._compat.undo import UndoStack
-from lightning_tap.capture.optimizers import parameters_of
+from lightning_tap.capture.kind import Kind, Step
+from lightning_tap.capture.optimizers import OptimizerWatcher, parameters_of
 from lightning_tap.capture.router import Route, StreamRouter
-from lightning_tap.capture.rules import ResolvedRule
+from lightning_tap.capture.rules import NO_RULES
 from lightning_tap.capture.states import States
+from lightning_tap.write.sink import RecordSink
 
 
-class WeightChanges:
+class Updates(Kind):
     """Copies the selected parameters just before an optimizer's step, and subtracts after it."""
 
-    def __init__(self, states: States, router: StreamRouter) -> None:
-        self._states, self._router = states, router
-        self._copies: dict[Optimizer, dict[Tensor, tuple[Tensor, list[Route]]]] = {}
-        self._depth: Counter[Optimizer] = Counter()
-        self._repeats: Counter[Route] = Counter()
-
-    def attach(self, undo: UndoStack, optimizers: Iterable[Optimizer]) -> None:
-        """Hook the optimizers, so that what else changes the weights in a step doesn't count."""
-        undo.push(self.forget)
-        for optimizer in filter(takes_hooks, optimizers):  # The others' updates end with the step.
-            undo.push(partial(remove_hook, optimizer, self._on_step))
-            optimizer.register_step_pre_hook(self._on_step)
-            undo.push(partial(remove_hook, optimizer, self._after_step))
-            optimizer.register_step_post_hook(self._after_step)
-
-    def before_update(
-        self, variants: Sequence[Sequence[ResolvedRule]], optimizer: Optimizer
+    def __init__(
+        self, states: States, watcher: OptimizerWatcher, router: StreamRouter, sink: RecordSink
     ) -> None:
-        """Copy the weights, unless this update has begun: LBFGS comes here for each trial."""
-        if not variants or optimizer in self._copies:
+        self._states, self._router, self._sink = states, router, sink
+        self._rules = NO_RULES
+        self._copies: dict[Optimizer, dict[Tensor, tuple[Tensor, list[Route]]]] = {}
+        self._repeats: Counter[Route] = Counter()
+        watcher.listen(self)
+
+    def begin_step(self, step: Step) -> None:
+        self._rules, self._copies, self._repeats = step.rules, {}, Counter()
+
+    def before_update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
+        variants = self._rules.variants("update")
+        if not (variants and self._sink.is_open) or optimizer in self._copies:
             return
         routes: dict[Tensor, list[Route]] = {own: [] for own in parameters_of(optimizer)}
         for rules in variants:
@@ -47,32 +40,25 @@ class WeightChanges:
                 if parameter in routes and self._states.is_ours("update", name, rule, parameter):
                     route = self._router.route("update", name + rule.suffix, rule)
                     routes[parameter].append(route)
-        with torch_api.disable_dispatch_modes():
+        with self._router.device_errors(), torch_api.disable_dispatch_modes():
             self._copies[optimizer] = {
                 p: (p.detach().clone(), to) for p, to in routes.items() if to
             }
 
-    def end_step(self) -> None:
-        """Record the updates that no hook has ended. One that a loss scaler skipped is zero."""
+    def after_update(self, optimizer: Optimizer, is_given: bool) -> None:
+        if is_given and optimizer in self._copies:
+            self._record(optimizer)
+
+    def cancel_update(self, optimizer: Optimizer) -> None:
+        self._copies.pop(optimizer, None)
+
+    def finish_step(self) -> None:
+        """Record the updates of wrappers such as Lookahead, whose end no hook tells of."""
         for optimizer in list(self._copies):
             self._record(optimizer)
-        self.forget()
 
-    def forget(self) -> None:
-        """Drop what the step has left."""
+    def end_step(self) -> None:
         self._copies = {}
-        self._depth.clear()
-        self._repeats.clear()
-
-    @torch.compiler.disable
-    def _on_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._depth[optimizer] += 1  # A subclass's call of super().step() runs the hooks again.
-
-    @torch.compiler.disable
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._depth[optimizer] -= 1
-        if self._depth[optimizer] <= 0 and optimizer in self._copies:
-            self._record(optimizer)
 
     def _record(self, optimizer: Optimizer) -> None:
         copies = self._copies.pop(optimizer)

@@ -1,57 +1,15 @@
-"""The settings as keyword arguments, with the types by which editors complete them."""
+"""Taking the settings from a constructor's arguments.
 
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+`settings.py` defines them. A constructor lists them again only so that editors and LightningCLI
+can, and tests/test_docstrings.py checks each such list against the definition.
+"""
 
-from lightning_tap.config.values import (
-    CastName,
-    CompressionName,
-    KindName,
-    ModeName,
-    OnErrorName,
-    ParametersName,
-    StageName,
-)
+from collections.abc import Callable, Container, Mapping
+from typing import Any
 
-OneOrMoreNames = str | int | Sequence[str | int]
-_Reduction = str | Callable[[Any], Any]
-OneOrMoreReductions = _Reduction | Sequence[_Reduction]
+from lightning_tap.config.settings import Rule, TapSettings
 
-
-class TapKeys(TypedDict, total=False):
-    """The keywords of `ActivationTap`, whose docstring explains each."""
-
-    rules: Sequence[Mapping[str, Any]]
-    layers: OneOrMoreNames
-    exclude: OneOrMoreNames
-    record: KindName | Sequence[KindName]
-    tensors: OneOrMoreNames
-    parameters: ParametersName
-    stages: StageName | Sequence[StageName]
-    every: int
-    start: int
-    stop: int
-    at: int | Sequence[int] | Literal["log"]
-    first_batches: int
-    ranks: int | Sequence[int]
-    row_axes: int
-    batch_axis: int
-    dtype: CastName
-    reduce: OneOrMoreReductions
-    log: bool
-    window: Mapping[str, Any]
-    sample_id: str | int
-    name: str
-    mode: ModeName
-    compression: CompressionName
-    host_memory: int | str
-    device_memory: int | str
-    workers: int
-    commit_seconds: float
-    stall_seconds: float
-    on_error: OnErrorName
-    quiet: bool
-    storage_options: Mapping[str, Any]
+TAP_KEYS = {*Rule.model_fields, *TapSettings.model_fields}
 
 
 def given_settings(

@@ -1,7 +1,7 @@
 """`Recorder`: rules on any PyTorch model, in a loop of your own."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
@@ -10,15 +10,15 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_tap.capture import compiled
 from lightning_tap.capture.dry_run.preview import Preview
 from lightning_tap.capture.logs import LogFunction
-from lightning_tap.capture.optimizers import Optimization
+from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
+from lightning_tap.capture.session import Session
 from lightning_tap.config.arguments import several
-from lightning_tap.config.keys import OneOrMoreNames, OneOrMoreReductions, TapKeys, given_settings
-from lightning_tap.config.settings import TapSettings, tap_settings
+from lightning_tap.config.keys import TAP_KEYS, given_settings
+from lightning_tap.config.settings import TapSettings
 from lightning_tap.config.values import (
     STAGES,
     CastName,
@@ -32,14 +32,17 @@ from lightning_tap.config.values import (
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import ConfigError, TapError, warn
 from lightning_tap.format.index import UNKNOWN, Position
-from lightning_tap.taps.plan import DryRun
-from lightning_tap.taps.recording import SAVED_IN_A_WORKER, Recording, resume_info
-from lightning_tap.write.opening import new_run_id
+from lightning_tap.taps.base import BaseTap
+from lightning_tap.taps.writing import ClosedByUser
 from lightning_tap.write.ranks import Ranks
-from lightning_tap.write.stats import Stats
+
+Names = str | int | Sequence[str | int]
+_Reduction = str | Callable[[torch.Tensor], Any]
+_OBJECTS = ("optimizers", "schedulers", "scaler", "resume", "distributed")
+"""The arguments that are no settings."""
 
 
-class Recorder:
+class Recorder(BaseTap, ClosedByUser):
     """Records from any PyTorch model, in a training loop of your own.
 
     Put each batch's work inside `with recorder.step(batch):`. Use the recorder in a `with` block,
@@ -53,7 +56,7 @@ class Recorder:
         path: A folder or an fsspec URL. It may be left out if `resume` is given.
         optimizers: The optimizer, or a list of them. Schedules such as `every` count their
             updates, or steps if there are none. The kinds `optimizer` and `update` need them, and
-            so does `param_grad` in training.
+            so does `param_grad` in training. To replace an optimizer later, change the list.
         schedulers: The learning rate schedulers, which are stored with the kind `optimizer`.
         scaler: The loss scaler, which is stored with the kind `optimizer`. Gradients are unscaled
             whether or not it is given.
@@ -78,6 +81,9 @@ class Recorder:
         ...             optimizer.zero_grad()
     """
 
+    _NOT_COPIED = (*BaseTap._NOT_COPIED, "_model")
+    _has_planned = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -90,10 +96,10 @@ class Recorder:
         distributed: bool = True,
         log: LogFunction | None = None,
         rules: Sequence[Mapping[str, Any]] | None = None,
-        layers: OneOrMoreNames | None = None,
-        exclude: OneOrMoreNames | None = None,
+        layers: Names | None = None,
+        exclude: Names | None = None,
         record: KindName | Sequence[KindName] | None = None,
-        tensors: OneOrMoreNames | None = None,
+        tensors: Names | None = None,
         parameters: ParametersName | None = None,
         stages: StageName | Sequence[StageName] | None = None,
         every: int | None = None,
@@ -105,7 +111,7 @@ class Recorder:
         row_axes: int | None = None,
         batch_axis: int | None = None,
         dtype: CastName | torch.dtype | None = None,
-        reduce: OneOrMoreReductions | None = None,
+        reduce: _Reduction | Sequence[_Reduction] | None = None,
         window: Mapping[str, Any] | None = None,
         sample_id: str | int | None = None,
         name: str = "tap",
@@ -121,39 +127,21 @@ class Recorder:
         storage_options: Mapping[str, Any] | None = None,
         **unknown: Any,
     ) -> None:
-        settings = given_settings(Recorder.__init__, locals(), TapKeys.__optional_keys__ - {"log"})
-        settings |= unknown
+        settings = given_settings(Recorder.__init__, locals(), TAP_KEYS - {"log"}) | unknown
         if log and (settings.get("reduce") or not settings.get("rules")):
             settings["log"] = True  # for the rule that the keywords make
-        checked = tap_settings({"path": path, **settings})
-        _check_log(log, checked)
-        progress = Progress() if resume is None else Progress.from_dict(resume)
-        if not (path := checked.path or progress.path):
-            raise ConfigError("path is missing: write Recorder(model, 'run.zarr', ...)")
-        self._given = Optimization(tuple(several(optimizers)), several(schedulers), scaler)
+        super().__init__({"path": path, **settings})
+        _check_log(log, self._settings)
+        _check_optimizers(several(optimizers), self._settings)
         group = Ranks.detect() if distributed else Ranks()
-        rule_set = RuleSet(model, checked.rules, STAGES, group.rank, group.world_size)
+        rule_set = RuleSet(model, self._settings.rules, STAGES, group.rank, group.world_size)
         rule_set.refuse_hidden_kinds(model)
-        if not all(hasattr(optimizer, "param_groups") for optimizer in self._given.optimizers):
-            raise ConfigError(f"optimizers={optimizers!r:.60}: give a list of torch optimizers")
-        if not self._given.optimizers:
-            _refuse_kinds_of_optimizers(checked)
-        resume_from = resume_info(progress, resume is not None, new_run_id())
-        self._recording = Recording(
-            path, checked, rule_set, group, progress, resume_from, STAGES, log or None
-        )
-        self._session = self._recording.session
+        self._model = model
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
-        self._model, self._settings = model, checked
-        self._dry_run: DryRun | None = None
-        self._closed = self._has_planned = False
-        self._saved_in_worker: set[str] = set()
-        try:
-            self._recording.open(self._given, own_loop=True)
-            self._handle = self._session.save_handle
-        except BaseException:
-            self._recording.close(failed=True)
-            raise
+        loop = Loop(STAGES, lambda: Optimization(several(optimizers), several(schedulers), scaler))
+        progress = Progress() if resume is None else Progress.from_dict(resume)
+        recording = self._open(rule_set, loop, group, progress, resume is not None, log)
+        self._path, recording.expects_records = recording.writer.path, False
 
     @classmethod
     def from_yaml(cls, model: nn.Module, file: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -176,20 +164,9 @@ class Recorder:
             ...     with recorder.step():
             ...         model(inputs)
         """
-        own = ("optimizers", "schedulers", "scaler", "resume", "distributed")
-        objects = {key: overrides.pop(key) for key in own if key in overrides}
+        objects = {key: overrides.pop(key) for key in _OBJECTS if key in overrides}
         function = {"log": overrides.pop("log")} if callable(overrides.get("log")) else {}
         return cls(model, **objects, **{**load_keys(file, overrides), **function})
-
-    @property
-    def path(self) -> str:
-        """The run's folder or URL."""
-        return self._recording.writer.path
-
-    @property
-    def stats(self) -> Stats:
-        """Bytes recorded and written, seconds waited, and peak memory."""
-        return self._recording.writer.stats
 
     def plan(self, batch: Any = None, *, steps: int = 1000) -> Preview:
         """Print and return what would be recorded, from a dry run on a copy of the model.
@@ -210,11 +187,8 @@ class Recorder:
         Examples:
             >>> recorder.plan(inputs).bytes_per_step
         """
-        self._dry_run, self._has_planned = DryRun(self._settings, self), True
-        try:
-            return self._dry_run.preview(self._model, batch, steps)
-        finally:
-            self._dry_run = None
+        self._has_planned = True
+        return self._preview(self._model, batch, steps)
 
     @contextmanager
     def step(
@@ -246,18 +220,19 @@ class Recorder:
             >>> with recorder.step(inputs, "val", epoch=3), torch.no_grad():
             ...     model(inputs)
         """
-        session = self._session
+        recording = self._recording
         if stage not in STAGES:
             raise ConfigError(f"stage={stage!r}: write one of {', '.join(STAGES)}")
-        if self._closed or session.in_step:
-            problem = "is closed" if self._closed else "is in a step already"
+        if not recording or recording.session.in_step:
+            problem = "is in a step already" if recording else "is closed"
             raise TapError(f"this Recorder {problem}: open one step at a time, inside its block")
+        session, recording.expects_records = recording.session, True
         given = (epoch, batch_idx, dataloader_idx)
-        in_pass = self._count_batch(stage, *given)
+        in_pass = self._count_batch(session, stage, *given)
         columns = [UNKNOWN if value is None else int(value) for value in given]
         try:
             session.begin_step(stage, Position._make([*columns, session.count("train")]), in_pass)
-            session.before_forward(batch, self._given)
+            session.before_forward(batch)
             yield
             session.end_step()
         except BaseException:
@@ -265,14 +240,19 @@ class Recorder:
             raise
 
     def _count_batch(
-        self, stage: str, epoch: int | None, batch_idx: int | None, loader: int | None
+        self,
+        session: Session,
+        stage: str,
+        epoch: int | None,
+        batch_idx: int | None,
+        loader: int | None,
     ) -> int:
         """Move on to the next pass if one begins, and return the batch's number in its loader."""
         previous, number = self._batches.get(stage, ((epoch, loader), -1))
-        interrupted = stage not in ("train", self._session.stage)
+        interrupted = stage not in ("train", session.stage)
         restarts = previous[0] != epoch or interrupted or (batch_idx == 0 and not loader)
         if restarts and number >= 0 and stage != "train":
-            self._session.set_count(stage, self._session.count(stage) + 1)
+            session.end_pass(stage)
         number = 0 if restarts or previous[1] != loader else number + 1
         self._batches[stage] = (epoch, loader), number
         return number if batch_idx is None else batch_idx
@@ -291,69 +271,8 @@ class Recorder:
             ...     loss = torch.nn.functional.mse_loss(model(inputs), targets)
             ...     recorder.loss(loss)
         """
-        if not self._dry_run:
-            self._require_step("loss")
-            self._session.record_loss(loss)
-
-    def save(self, name: str, value: Any, *, grad: bool = False) -> None:
-        """Record a tensor, or any other value, in the stream `<stage>/custom/<name>`.
-
-        Args:
-            name: The last part of the stream's name.
-            value: A tensor, an array, a number, text, or lists and mappings of them.
-            grad: Also record the gradient, in `<stage>/custom_grad/<name>`.
-
-        Raises:
-            TapError: No step has begun yet, or the recorder is closed.
-
-        Examples:
-            >>> with recorder.step():
-            ...     recorder.save("probabilities", model(inputs).softmax(-1))
-        """
-        if torch.compiler.is_compiling():
-            compiled.trace_save(self._handle, name, value, grad)
-        elif self._dry_run and self._dry_run.session:
-            self._dry_run.session.save(name, value, grad)
-        elif not self._recording.is_inherited:
-            self._require_step("save")
-            self._session.save(name, value, grad)
-        elif name not in self._saved_in_worker:
-            self._saved_in_worker.add(name)
-            warn(f"save({name!r}) {SAVED_IN_A_WORKER}")
-
-    def trigger(self, reason: str = "manual") -> None:
-        """Make the flight recorder write the steps around the current step.
-
-        Between steps, it applies to the last step.
-
-        Args:
-            reason: Text to store with the trigger, for `run.triggers`.
-
-        Raises:
-            ConfigError: No rule has a `window`.
-            TapError: No step has begun yet, or the recorder is closed.
-
-        Examples:
-            >>> with Recorder(model, "new.zarr", layers="blocks.*", window={"before": 8}) as flight:
-            ...     with flight.step():
-            ...         model(inputs)
-            ...     flight.trigger("accuracy fell")
-        """
-        if not self._dry_run:
-            self._require_step("trigger")
-            self._session.trigger(reason)
-
-    def _require_step(self, method: str) -> None:
-        if self._closed or not self._session.stage:
-            raise TapError(f"{method}() needs a step: call it inside `with recorder.step():`")
-
-    def flush(self) -> None:
-        """Wait until all finished steps are committed, so that readers see them.
-
-        Raises:
-            TapError: A write has failed, and `on_error` is "raise".
-        """
-        self._recording.writer.flush()
+        if session := self._session_for("loss()"):
+            session.record_loss(loss)
 
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return the recorder's position, to keep in a checkpoint.
@@ -367,36 +286,26 @@ class Recorder:
         Examples:
             >>> checkpoint = {"model": model.state_dict(), "recorder": recorder.state_dict()}
         """
-        if self._session.in_step:
+        if self._recording and self._recording.session.in_step:
             raise TapError("state_dict() is called inside a step: call it after the step's block")
-        progress = self._recording.checkpoint()
+        state = (self._recording.checkpoint() if self._recording else self._progress).as_dict()
         for stage in self._batches.keys() - {"train"}:  # the latest pass is over
-            progress.counts[stage] = progress.counts.get(stage, 0) + 1
-        return progress.as_dict()
+            state["counts"][stage] = state["counts"].get(stage, 0) + 1
+        return state
 
-    def close(self) -> None:
-        """Remove the hooks, flush, and stop the background threads. Closing twice does nothing.
+    def _on_no_step(self, call: str) -> None:
+        if self._writer:  # a copy has none, and ignores all calls
+            raise TapError(f"{call} needs a step: call it inside `with recorder.step():`")
 
-        Raises:
-            TapError: A write has failed, and `on_error` is "raise".
-        """
-        self.__exit__(None)
+    def _run_path(self, progress: Progress, ranks: Ranks) -> str:
+        if not (path := self._settings.path or progress.path):
+            raise ConfigError("path is missing: write Recorder(model, 'run.zarr', ...)")
+        return path
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
-        try:
-            was_open, self._closed, has_steps = not self._closed, True, self._batches != {}
-            self._recording.close(exception_type is not None, expects_records=has_steps)
-        except BaseException:  # Ctrl-C may have come before closing began
-            self._recording.close(failed=True)
-            raise
-        if (
-            was_open
-            and self._settings.rules
-            and not (has_steps or exception_type or self._has_planned)
-        ):
+    def _close(self, failed: bool) -> None:
+        was_open = self._recording is not None
+        super()._close(failed)
+        if was_open and self._settings.rules and not (failed or self._batches or self._has_planned):
             warn(
                 "Nothing was recorded, since no step was entered: put each batch's forward pass, "
                 "backward pass and update inside `with recorder.step(batch):`"
@@ -413,8 +322,10 @@ def _check_log(log: object, settings: TapSettings) -> None:
         raise ConfigError("log would get no numbers: add log: true to a rule that has reduce")
 
 
-def _refuse_kinds_of_optimizers(settings: TapSettings) -> None:
-    for rule in settings.rules:
+def _check_optimizers(optimizers: Sequence[Any], settings: TapSettings) -> None:
+    if not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
+        raise ConfigError(f"optimizers={list(optimizers)!r:.60}: give a list of torch optimizers")
+    for rule in () if optimizers else settings.rules:
         kinds = ["optimizer", "update"]
         if "train" in (rule.stages or STAGES):  # in other stages, backward alone gives gradients
             kinds.append("param_grad")

@@ -1,22 +1,21 @@
-"""A session and the writer that it records to: opened and closed together, by every adapter."""
+"""A session and the writer that it records to: opened and closed together, by every tap."""
 
 import os
 import time
-from collections.abc import Sequence
 
 from rich.console import Console
 from rich.filesize import decimal
 
+from lightning_tap._compat.undo import UndoStack
+from lightning_tap.capture import compiled
 from lightning_tap.capture.logs import LogFunction
-from lightning_tap.capture.optimizers import Optimization
+from lightning_tap.capture.optimizers import Loop
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import warn
-from lightning_tap.format.attempts import SUPERSEDED_STAGES, read_root
-from lightning_tap.store import open_store, without_credentials
 from lightning_tap.write.opening import ResumeInfo
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.writer import Writer
@@ -24,37 +23,6 @@ from lightning_tap.write.writer import Writer
 _LONG_WAIT_SECONDS, _LONG_WAIT_SHARE = 1.0, 0.05
 _TRIGGERS_SHOWN = 10
 _PROJECT_AFTER_UPDATES = (3, 100, 3000)
-_RESTART_COUNTERS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-
-SAVED_IN_A_WORKER = (
-    "is not recorded: it was called in another process, such as a DataLoader's worker. Put the "
-    "value into the batch, and record that"
-)
-
-
-def was_requeued() -> bool:
-    """Say whether a scheduler has started this job again, perhaps before its first checkpoint."""
-    return any(os.environ.get(counter, "0") not in ("", "0") for counter in _RESTART_COUNTERS)
-
-
-def default_path(folder: str, settings: TapSettings, progress: Progress, ranks: Ranks) -> str:
-    """Choose the path of a tap that was given none. Every rank must call this."""
-    path = f"{str(folder).rstrip('/')}/{settings.name}.zarr"
-    if progress.path and ranks.rank == 0:
-        # A checkpoint keeps the path without the login that the folder's URL may have.
-        shown = without_credentials(path)
-        earlier = path if progress.path == shown else progress.path
-        if read_root(open_store(earlier, settings.storage_options)):
-            path = earlier
-        else:
-            warn(f"The run at {progress.path} is gone, so recording goes on in {shown}")
-    return str(ranks.broadcast(path))
-
-
-def resume_info(progress: Progress, resuming: bool, new_id: str) -> ResumeInfo:
-    """Say which run is ours and, for a resumed fit, from which steps it starts over."""
-    steps = {stage: progress.steps.get(stage, 0) for stage in SUPERSEDED_STAGES}
-    return ResumeInfo(progress.run_id, progress.attempt, steps if resuming else None, new_id)
 
 
 class Recording:
@@ -65,17 +33,20 @@ class Recording:
         path: str,
         settings: TapSettings,
         rule_set: RuleSet,
+        loop: Loop,
         ranks: Ranks,
         progress: Progress,
         resume: ResumeInfo,
-        stages: Sequence[str],
         log: LogFunction | None,
     ) -> None:
         self.writer = Writer(path, settings, ranks, resume, rule_set.windows())
-        self.session = Session(
-            rule_set, self.writer, progress, stages, settings.sample_id, settings.name, log
-        )
-        self._rule_set, self._progress, self._stages = rule_set, progress, stages
+        self.session = Session(rule_set, self.writer, progress, loop, settings, self.log)
+        self.rule_set, self.stages = rule_set, loop.stages
+        self.undo = UndoStack()
+        """For what a tap has patched to see the steps."""
+        self.expects_records = True
+        self._settings, self._progress, self._log = settings, progress, log
+        self._has_logger_failed = False
         self._has_other_ranks = ranks.world_size > 1
         self._first_update = self.session.count("train")
         self._projections = list(_PROJECT_AFTER_UPDATES)
@@ -87,17 +58,37 @@ class Recording:
         """Whether this process is a fork of the one that records."""
         return os.getpid() != self._process
 
-    def open(self, given: Optimization, own_loop: bool, counts_updates: bool = True) -> None:
+    def open(self) -> None:
         """Open the run and hook the model. If this raises, the caller must still call `close`."""
         writer, progress = self.writer, self._progress
         writer.open()
         progress.path, progress.steps = writer.path, dict(writer.next_steps)
         progress.run_id, progress.attempt = writer.opening.run_id, writer.opening.attempt
         self.session.attach()
-        self.session.watch_training(given, own_loop, counts_updates)
+        if self.session.used.by_layer:
+            compiled.forget_graphs()
         if writer.verbose:
             self._print_start()
         self._opened_at = time.monotonic()
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        """Hand numbers to the user's loggers, whose errors end training only if `on_error` says."""
+        try:
+            if self._log:
+                self._log(metrics, step)
+        except Exception as error:
+            if self._settings.on_error == "raise":
+                error.add_note(
+                    "lightning-tap was logging its numbers. To train on regardless, write "
+                    "on_error='warn'"
+                )
+                raise
+            if not self._has_logger_failed:
+                self._has_logger_failed = True
+                warn(
+                    f"Logging raised {type(error).__name__}: {error}. The logged curves may have "
+                    "gaps, but recording goes on"
+                )
 
     def checkpoint(self, step_is_done: bool = False) -> Progress:
         """Commit all that a resume from here would not run again, and return where it starts.
@@ -119,32 +110,31 @@ class Recording:
             if size := self.session.coverage.projected_bytes(self._first_update, updates, total):
                 self.writer.expect_bytes(size)
 
-    def close(self, failed: bool = False, expects_records: bool = True) -> None:
+    def close(self, failed: bool) -> None:
         """Unhook the model and commit. `failed` says that an exception is on its way."""
+        has_ended = False
         try:
+            self.undo.close()
             self.session.close(failed)
-            self.writer.close(failed)
-        except BaseException:  # perhaps Ctrl-C, anywhere in those two
-            try:
-                self.session.close(failed=True)
-            finally:
-                self.writer.close(failed=True)
-            raise
+            has_ended = not failed
+        finally:
+            self.writer.close(failed=not has_ended)
         opened_at, self._opened_at = self._opened_at, None
         if opened_at is not None:
-            self.session.report_arrivals(is_last=True)
+            self.session.report(is_last=True)
         if opened_at is None or self.writer.has_failed:
             return
         if self.writer.verbose:
             self._print_end(time.monotonic() - opened_at)
-        if expects_records and not failed:
-            self.session.warn_of_missing(resumed=self.writer.opening.attempt > 0)
+        if self.expects_records and not failed:
+            resumed = self.writer.opening.attempt > 0
+            self.session.coverage.warn_of_missing(self.stages, resumed)
 
     def _print_start(self) -> None:
         attempt = f" (attempt {self._progress.attempt})" if self._progress.attempt else ""
         lines = [f"lightning-tap: recording to {self.writer.path}{attempt}"]
-        for rule in self._rule_set.rules:
-            if not (stages := [stage for stage in rule.stages if stage in self._stages]):
+        for rule in self.rule_set.rules:
+            if not (stages := [stage for stage in rule.stages if stage in self.stages]):
                 continue
             what, names = ", ".join(rule.settings.record), rule.layer_names
             if len(names) > 3:

@@ -1,7 +1,6 @@
 """`TapCallback` under transformers' Trainer, against the Trainer's own account."""
 
 import copy
-import inspect
 import threading
 
 import pytest
@@ -9,7 +8,6 @@ import torch
 import transformers
 
 from lightning_tap import ActivationTap, ConfigError, Recorder, TapWarning, open_run
-from lightning_tap.config.keys import TapKeys
 from lightning_tap.huggingface import TapCallback
 from tests.support.checks import assert_same, assert_same_tree, run_python
 from tests.support.huggingface import Accounting, logged_norms, recorded_norms, texts, tiny_gpt2
@@ -163,11 +161,6 @@ def test_an_evaluation_before_the_tap_has_met_its_trainer_warns(path):
 def test_an_activation_tap_says_what_to_use(path):
     with pytest.raises(ConfigError, match="from lightning_tap.huggingface import TapCallback"):
         Accounting(ActivationTap(path))
-
-
-def test_it_takes_the_keys_of_activation_tap():
-    keys = inspect.signature(ActivationTap).parameters.keys() - {"path", "unknown"}
-    assert TapKeys.__annotations__.keys() == keys
 
 
 @pytest.mark.parametrize(("layers", "tensors"), [("**.attn", "1"), ("self", "attentions")])

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_tap.capture.dry_run.shapes import ShapeRecorder
-from lightning_tap.capture.optimizers import Optimization
+from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
-from lightning_tap.config.settings import Rule
+from lightning_tap.config.settings import Rule, TapSettings
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.index import Position
@@ -41,30 +41,25 @@ class DryRunSession:
         self.rule_set = RuleSet(model, rules, ("train",), 0, world_size)
         self.sessions: list[Session] = []
         self.sinks: list[ShapeRecorder] = []
-        self._given = Optimization()
+        self.given = Optimization()
+        loop = Loop(STAGES, lambda: self.given)
         for rule in self.rule_set.rules or RuleSet(model, [EVERY_LAYER], ("train",), 0, 1).rules:
             always = rule.settings.model_copy(update={**_ALWAYS, "every": 1, "start": 0})
             rule_set = RuleSet(model, [always], ("train",), 0, 1)
             rule_set.rules = [replace(rule_set.rules[0], hooked=rule.hooked, stages=rule.stages)]
             self.sinks.append(ShapeRecorder())
-            self.sessions.append(Session(rule_set, self.sinks[-1], Progress(), STAGES))
+            self.sessions.append(Session(rule_set, self.sinks[-1], Progress(), loop, TapSettings()))
 
     def attach(self) -> None:
         """Hook the model."""
         for session in self.sessions:
             session.attach()
 
-    def watch(self, given: Optimization) -> None:
-        """Follow the optimizers."""
-        self._given = given
-        for session in self.sessions:
-            session.watch_training(given, own_loop=True)
-
     def begin_step(self, stage: str, batch: Any) -> None:
         """Begin a step."""
         for session in self.sessions:
             session.begin_step(stage, Position(), 0)
-            session.before_forward(batch, self._given)
+            session.before_forward(batch)
 
     def save(self, name: str, value: Any, grad: bool) -> None:
         """Take a value of the user's. With no rule for `custom`, the last rule shows it."""
@@ -89,7 +84,7 @@ class DryRunSession:
         for session in self.sessions:
             session.close(failed)
             if not failed:
-                session.warn_of_missing(resumed=False)
+                session.coverage.warn_of_missing(STAGES, resumed=False)
 
 
 def stages_of(rules: Sequence[Rule]) -> list[str]:
@@ -142,7 +137,7 @@ def run_forward(
     """Do a dry run with the model's `forward`. The sum of its outputs stands in for a loss."""
     parameters = list(model.parameters())
     optimizers = [torch.optim.AdamW(parameters, lr=0)] if parameters else []
-    dry_run.watch(Optimization(optimizers))
+    dry_run.given = Optimization(optimizers)
     for stage in stages:
         model.train(stage == "train")
         for _ in range(STEPS if stage == "train" else 1):

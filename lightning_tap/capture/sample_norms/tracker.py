@@ -22,9 +22,11 @@ from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import graphs
 from lightning_tap.capture.gradients import GradientWatcher
 from lightning_tap.capture.hooks import Hook
+from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.layers import Layers
 from lightning_tap.capture.router import StreamRouter, is_device_failure
 from lightning_tap.capture.rules import ResolvedRule
+from lightning_tap.capture.sample_ids import SampleIdRecorder
 from lightning_tap.capture.sample_norms.backward import BackwardPass
 from lightning_tap.capture.sample_norms.layer_types import PARAMETERS, LayerType, layer_type
 from lightning_tap.capture.sample_norms.selection import KIND, Selected, owners_of, select
@@ -108,13 +110,20 @@ class _Step:
     backward_count: int = 0
 
 
-class SampleNorms:
+class SampleNorms(Kind):
     """Records a vector of norms for each selected layer, at the end of each backward pass."""
 
     def __init__(
-        self, layers: Layers, router: StreamRouter, sink: RecordSink, scale: LossScale
+        self,
+        layers: Layers,
+        rules: Sequence[ResolvedRule],
+        ids: SampleIdRecorder | None,
+        router: StreamRouter,
+        sink: RecordSink,
+        scale: LossScale,
     ) -> None:
         self._layers, self._router, self._sink, self._scale = layers, router, sink, scale
+        self._rules, self._ids = rules, ids
         self._owners: dict[nn.Module, dict[str, str]] = {}
         self._selections: dict[tuple[ResolvedRule, ...], Selected] = {}
         self._gradients = GradientWatcher()
@@ -124,7 +133,7 @@ class SampleNorms:
         self._problems: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         self._noted: set[str] = set()
 
-    def attach(self, undo: UndoStack, rules: Sequence[ResolvedRule]) -> None:
+    def attach(self, undo: UndoStack) -> None:
         """Hook each layer that owns a selected parameter, which a tied one has several of."""
         torch_api.require("after_backward", "next_node_number", "view_base", "version")
 
@@ -137,7 +146,7 @@ class SampleNorms:
         self._owners = owners_of(self._layers)
         root = self._layers.root
         hook(root.register_forward_pre_hook, root, self._on_model)
-        for module in select(self._layers, self._owners, rules).modules:
+        for module in select(self._layers, self._owners, self._rules).modules:
             hook(module.register_forward_pre_hook, module, self._on_recompute)
             # It comes first, since another hook may replace the output.
             hook(partial(module.register_forward_hook, prepend=True), module, self._on_call)
@@ -145,20 +154,20 @@ class SampleNorms:
             if isinstance(module, _BATCH_NORMS + _LAZY_BATCH_NORMS):
                 hook(module.register_forward_pre_hook, module, self._on_batch_norm)
 
-    def begin_step(self, rules: Sequence[ResolvedRule]) -> None:
-        """Start a step in which these rules are due."""
-        if not rules:
+    def begin_step(self, step: Step) -> None:
+        if not (rules := step.rules.by_kind.get(KIND)):
             return
         if (key := tuple(rules)) not in self._selections:
             self._selections[key] = select(self._layers, self._owners, rules)
-        self._step = step = _Step(self._selections[key], torch_api.next_node_number())
-        for module in step.selected.modules:
-            self._watch_parameters(step, module)
+        self._step = _Step(self._selections[key], torch_api.next_node_number())
+        for module in self._step.selected.modules:
+            self._watch_parameters(self._step, module)
 
-    def note_batch(self, batch: Any, id_count: int | None) -> None:
+    def before_forward(self, batch: Any) -> None:
         """Learn the batch's size, from its ids if there are any."""
         if step := self._step:
             self._note_size(step, batch)
+            id_count = self._ids.count if self._ids else None
             step.batch_size = step.batch_size if id_count is None else id_count
             step.is_batch_given = step.batch_size is not None
 
@@ -167,7 +176,7 @@ class SampleNorms:
         self._step = None
         self._gradients.clear()
 
-    def warn_of_problems(self) -> None:
+    def report(self) -> None:
         """Warn, once for each parameter, of norms that are missing or not exact."""
         while self._checks and (excesses := self._checks[0][1].result()) is not None:
             for name, excess in zip(self._checks.pop(0)[0], excesses, strict=True):

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from lightning_tap._compat import lightning_api
-from lightning_tap.write.writer import Writer
+from lightning_tap.taps.recording import Recording
 
 
 class Metrics:
@@ -13,16 +13,15 @@ class Metrics:
     `self.log` would put the values among the callback metrics, and on the GPU.
     """
 
-    def __init__(self, trainer: Any, name: str, writer: Writer) -> None:
-        self._trainer, self._name, self._writer = trainer, name, writer
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._time, self._bytes = time.monotonic(), 0
 
-    def log(self) -> None:
+    def log(self, trainer: Any, recording: Recording) -> None:
         """Log this rank's figures, if the training batch that has ended is one to log."""
-        trainer = self._trainer
         if not trainer.loggers or (step := lightning_api.logging_step(trainer)) is None:
             return
-        stats, now = self._writer.stats, time.monotonic()
+        stats, now = recording.writer.stats, time.monotonic()
         rate = (stats.bytes_recorded - self._bytes) / max(1e-9, now - self._time)
         self._time, self._bytes = now, stats.bytes_recorded
         metrics = {
@@ -32,5 +31,4 @@ class Metrics:
             f"{self._name}/storage_wait_seconds": stats.storage_wait_seconds,
             f"{self._name}/device_wait_seconds": stats.device_wait_seconds,
         }
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=step)
+        recording.log(metrics, step)

@@ -49,8 +49,11 @@ class TrainerDryRun(DryRun):
         def end(trainer: Any, module: Any, outputs: Any, *rest: Any) -> None:
             self._start(model).end_step(None if trainer.predicting else trainers.loss_of(outputs))
 
+        def take_optimizers(trainer: Any, module: Any) -> None:
+            self._start(model).given = trainers.optimization(trainer)
+
         callback = package.Callback()
-        callback.on_train_start = lambda t, _: self._start(model).watch(trainers.optimization(t))
+        callback.on_train_start = take_optimizers
         for stage, word in _WORDS.items():
             setattr(callback, f"on_{word}_batch_start", begin(stage))
             setattr(callback, f"on_{word}_batch_end", end)

@@ -1,30 +1,23 @@
 """The Lightning callback."""
 
-import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import lightning.pytorch
-import torch
 
+from lightning_tap._compat import lightning_api
+from lightning_tap._compat.patching import patch_method
+from lightning_tap._compat.signals import signals_held
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
-from lightning_tap.config.values import (
-    CastName,
-    CompressionName,
-    KindName,
-    ModeName,
-    OnErrorName,
-    ParametersName,
-    StageName,
-)
-from lightning_tap.errors import ConfigError
-from lightning_tap.store import resolve_path
-from lightning_tap.taps.base import BaseTap
+from lightning_tap.errors import ConfigError, warn
+from lightning_tap.format.index import UNKNOWN, Position
+from lightning_tap.taps.callback import TrainerTap
 from lightning_tap.taps.lightning import trainers
-from lightning_tap.taps.lightning.call import TrainerCall
+from lightning_tap.taps.lightning.metrics import Metrics
+from lightning_tap.taps.lightning.ordering import reorder_callbacks
 from lightning_tap.taps.lightning.plan import TrainerDryRun
-from lightning_tap.taps.recording import resume_info
 
 if TYPE_CHECKING:
     _Callback = lightning.pytorch.Callback
@@ -35,11 +28,7 @@ else:
         """A callback to both packages, whose Trainers each check for their own class."""
 
 
-Names = str | int | list[str | int] | None
-_Reduction = str | Callable[[torch.Tensor], Any]
-
-
-class ActivationTap(BaseTap, _Callback):
+class ActivationTap(TrainerTap, _Callback):
     """A Lightning callback that records activations, gradients and states to a Zarr run.
 
     A rule says what to record and when. The keywords from `layers` to `window` make one rule,
@@ -106,50 +95,11 @@ class ActivationTap(BaseTap, _Callback):
     """
 
     _dry_run_class = TrainerDryRun
+    _NOT_COPIED = (*TrainerTap._NOT_COPIED, "_trainer", "_batch")
 
-    # LightningCLI checks a config against these annotations. Each `Literal` therefore comes with
-    # `str`, so that other spellings, such as "Overwrite" or "bf16", reach our own check.
-    def __init__(
-        self,
-        path: str | os.PathLike[str] | None = None,
-        *,
-        rules: list[dict[str, Any]] | None = None,
-        layers: Names = None,
-        exclude: Names = None,
-        record: KindName | str | list[KindName | str] | None = None,
-        tensors: Names = None,
-        parameters: ParametersName | str | None = None,
-        stages: StageName | str | list[StageName | str] | None = None,
-        every: int | None = None,
-        start: int | None = None,
-        stop: int | None = None,
-        at: int | list[int] | Literal["log"] | str | None = None,
-        first_batches: int | None = None,
-        ranks: int | list[int] | None = None,
-        row_axes: int | None = None,
-        batch_axis: int | None = None,
-        dtype: CastName | str | None = None,
-        reduce: _Reduction | list[_Reduction] | None = None,
-        log: bool | None = None,
-        window: dict[str, Any] | None = None,
-        sample_id: str | int | None = None,
-        name: str = "tap",
-        mode: ModeName | str = "create",
-        compression: CompressionName | str = "auto",
-        host_memory: int | str = "1GiB",
-        device_memory: int | str = "256MiB",
-        workers: int | None = None,
-        commit_seconds: float = 30,
-        stall_seconds: float = 120,
-        on_error: OnErrorName | str = "raise",
-        quiet: bool = False,
-        storage_options: dict[str, Any] | None = None,
-        **unknown: Any,
-    ) -> None:
-        given = {k: v for k, v in locals().items() if k not in ("self", "unknown", "__class__")}
-        super().__init__({**given, **unknown})
-        self._call: TrainerCall | None = None
-        self._loaded: Progress | None = None
+    _trainer: Any = None
+    _loaded: Progress | None = None
+    """The position from a checkpoint, until the loop that it was loaded for has ended."""
 
     @property
     def state_key(self) -> str:
@@ -163,7 +113,9 @@ class ActivationTap(BaseTap, _Callback):
             What a resumed fit needs in order to continue the same run. It is empty until recording
             has started.
         """
-        progress = self._call.checkpoint() if self._call else self._loaded or self._progress
+        progress = self._loaded or self._progress
+        if self._recording:
+            progress = self._recording.checkpoint(self._step_is_done())
         return progress.as_dict() if progress.run_id else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -174,9 +126,6 @@ class ActivationTap(BaseTap, _Callback):
         """
         self._loaded = Progress.from_dict(state_dict)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_call": None}
-
     def on_init_end(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuse transformers' Trainer, which is the only one to call this."""
         raise ConfigError(
@@ -186,57 +135,104 @@ class ActivationTap(BaseTap, _Callback):
 
     on_train_begin = on_prediction_step = on_init_end
 
-    def _is_sanity_check(self) -> bool:
-        return bool(self._call and self._call.is_sanity_check)
+    def _is_paused(self) -> bool:
+        return super()._is_paused() or bool(self._trainer and self._trainer.sanity_checking)
+
+    def _default_path(self) -> str:
+        folder = str(self._trainer.log_dir or self._trainer.default_root_dir)  # a collective
+        return f"{folder.rstrip('/')}/{self._settings.name}.zarr"
 
     def _begin(self, trainer: Any, pl_module: Any) -> None:
         """Start at the first loop: only then are the model and the checkpoint in place."""
         if self._in_loop:
             return
-        self._in_loop = True
-        stages = trainers.STAGES_OF_CALL[trainer.state.fn.value]
+        self._in_loop, self._trainer = True, trainer
+        loop, ranks = trainers.loop(trainer), trainers.ranks(trainer)
         rules = self._settings.rules
-        rule_set = RuleSet(pl_module, rules, stages[:1], trainer.global_rank, trainer.world_size)
-        if not rule_set.holds_in(stages):
+        rule_set = RuleSet(pl_module, rules, loop.stages[:1], ranks.rank, ranks.world_size)
+        if not rule_set.holds_in(loop.stages):
             return
         rule_set.refuse_hidden_kinds(pl_module, trainer.strategy)
-        if path := self._settings.path:  # resolved now, so that a later chdir changes nothing
-            self._settings = self._settings.model_copy(update={"path": resolve_path(path)})
+        self._batch: list[Any] = []
+        self._batches_done = self._total_updates = 0
+        self._started: set[str] = set()
+        self._fetching = trainers.fetching_stages(trainer, loop.stages)
+        self._metrics = Metrics(self._settings.name)
         progress, resuming = trainers.starting_point(trainer, self._progress, self._loaded)
-        resume_from = resume_info(progress, resuming, self._new_id)
-        # If opening raises, the trainer calls on_exception, which undoes what was done by then.
-        self._call = TrainerCall(trainer, self, rule_set, self._settings, progress, resume_from)
-        self._recording, self._progress = self._call.recording, progress
-        self._call.open()
-        self._handle = self._call.session.save_handle
+        recording = self._open(rule_set, loop, ranks, progress, resuming, partial(_log, trainer))
+        with signals_held():
+            # Around the step itself: other callbacks may still change weights or batch after this
+            # one's on_train_batch_start, and the loss that callbacks get is already divided.
+            for stage in loop.stages:
+                method = trainers.STEP_METHODS[stage]
+                patch_method(recording.undo, trainer.strategy, method, self._around_step)
+            reorder_callbacks(trainer, self, recording)
+        if not trainer.loggers and any(rule.log for rule in rules):
+            warn("log: true has no effect, since the Trainer has no logger: give it one")
 
-    def _finish(self, failed: bool = False) -> None:
-        # The call is kept until it has closed, so that on_exception can finish closing it.
-        if call := self._call:
+    def _close(self, failed: bool) -> None:
+        recording, trainer = self._recording, self._trainer
+        try:
+            if recording and self._step_is_done():
+                recording.session.end_step()
+        finally:
             try:
-                call.close(failed)
+                super()._close(failed)
             finally:
-                if failed:
-                    self._forget_call()
-        self._forget_call()
+                self._trainer, self._loaded, self._batch = None, None, []
+        if recording and not failed:  # so that the run is whole when the call returns, on any rank
+            trainer.strategy.barrier()
 
-    def _forget_call(self) -> None:
-        self._leave_loop()
-        self._call = self._loaded = None
+    def _step_is_done(self) -> bool:
+        # A callback before this one may save or raise after the batch, in its on_train_batch_end.
+        if not (self._trainer and self._recording and self._recording.session.stage == "train"):
+            return False
+        return lightning_api.batches_done(self._trainer) > self._batches_done
 
     def _begin_step(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
-        if self._call:
-            self._call.begin_step(stage, batch, batch_idx, dataloader_idx)
+        if not self._recording or self._is_paused():
+            return
+        trainer, session = self._trainer, self._recording.session
+        if stage not in self._started:
+            self._started.add(stage)
+            trainers.warn_of_shuffling(trainer, self._recording.rule_set, stage)
+            if stage == "train":
+                self._total_updates = trainers.total_updates(trainer)
+        session.end_step()  # a module can skip the rest of an epoch, and on_train_batch_end with it
+        if stage == "train":
+            self._batches_done = lightning_api.batches_done(trainer)
+        position = Position(trainer.current_epoch, batch_idx, dataloader_idx, trainer.global_step)
+        if stage in self._fetching:  # the callbacks then get the previous step's batch
+            position = position._replace(batch_idx=UNKNOWN, dataloader_idx=UNKNOWN)
+            batch, batch_idx = None, lightning_api.steps_in_pass(trainer)
+        session.begin_step(stage, position, batch_idx)
+        session.watch_layers(False)  # until the other callbacks have had their turn
+        self._batch = [batch]
+
+    def _around_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (self._recording and (session := self._recording.session).in_step):
+            return step(*args, **kwargs)
+        if self._batch:  # only the first time, since LBFGS runs the step again and again
+            session.watch_layers(True)
+            session.before_forward(self._batch.pop())
+        outputs = step(*args, **kwargs)
+        if session.stage != "predict" and (loss := trainers.loss_of(outputs)) is not None:
+            session.record_loss(loss)
+        return outputs
 
     def _end_step(self, *args: Any, **kwargs: Any) -> None:
-        if self._call:
-            self._call.end_step()
+        self._batch = []
+        if (recording := self._recording) and recording.session.in_step:
+            recording.session.end_step()
+            if recording.session.stage == "train":
+                recording.expect_updates(self._total_updates)
+                self._metrics.log(self._trainer, recording)
 
     def _end_pass(self, trainer: Any, stage: str) -> None:
-        if self._call:
-            self._call.end_pass(stage)
+        if self._recording and not self._is_paused():
+            self._recording.session.end_pass(stage)
         if trainer.state.fn.value != "fit":
-            self._finish()
+            self._close(failed=False)
 
     on_train_start = on_test_start = on_predict_start = _begin
     on_train_batch_end = on_validation_batch_end = _end_step
@@ -267,9 +263,13 @@ class ActivationTap(BaseTap, _Callback):
     ) -> None:
         self._begin_step("predict", batch, batch_idx, dataloader_idx)
 
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._recording:  # a step of manual optimization may have replaced an optimizer
+            self._recording.session.watcher.follow()
+
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._call:
-            self._call.before_update(optimizer)
+        if self._recording and self._recording.session.watcher.loop.announces_updates:
+            self._recording.session.watcher.announce(optimizer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_pass(trainer, "val")
@@ -281,10 +281,15 @@ class ActivationTap(BaseTap, _Callback):
         self._end_pass(trainer, "predict")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish()
+        self._close(failed=False)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._finish()
+        self._close(failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(failed=True)
+        self._close(failed=True)
+
+
+def _log(trainer: Any, metrics: dict[str, float], step: int) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics, step=step)

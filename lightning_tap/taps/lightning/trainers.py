@@ -3,18 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_tap._compat.lightning_api import batches_done, real_optimizers
-from lightning_tap.capture.optimizers import Optimization
+from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
-from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import warn
-from lightning_tap.taps.recording import default_path, was_requeued
+from lightning_tap.taps.callback import was_requeued
 from lightning_tap.write.ranks import Ranks
 
 STAGES_OF_CALL = {
@@ -37,6 +37,14 @@ def ranks(trainer: Any) -> Ranks:
     """Return this process's rank among the trainer's processes, and their collectives."""
     collectives = trainer.strategy.broadcast, trainer.strategy.barrier
     return Ranks(trainer.global_rank, trainer.world_size, *collectives)
+
+
+def loop(trainer: Any) -> Loop:
+    """Describe the call of `fit`, `validate`, `test` or `predict` that is under way."""
+    stages, given = STAGES_OF_CALL[trainer.state.fn.value], partial(optimization, trainer)
+    if trainer.lightning_module.automatic_optimization:
+        return Loop(stages, given, lambda: trainer.global_step, announces_updates=True)
+    return Loop(stages, given)  # there, global_step counts each optimizer's step
 
 
 def optimization(trainer: Any) -> Optimization:
@@ -101,14 +109,6 @@ def _validation_passes(trainer: Any, batches: int) -> int:
     epochs, rest = divmod(batches, per_epoch)
     this_epoch = rest // interval if (epochs + 1) % every == 0 else 0
     return int(epochs // every * (per_epoch // interval) + this_epoch)
-
-
-def run_path(trainer: Any, settings: TapSettings, progress: Progress) -> str:
-    """Choose the run's path. Every rank must call this."""
-    if settings.path:
-        return settings.path
-    folder = str(trainer.log_dir or trainer.default_root_dir)  # a collective
-    return default_path(folder, settings, progress, ranks(trainer))
 
 
 def warn_of_shuffling(trainer: Any, rule_set: RuleSet, stage: str) -> None:

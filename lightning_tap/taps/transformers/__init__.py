@@ -1,0 +1,1 @@
+"""`TapCallback`, and all that knows of transformers."""
