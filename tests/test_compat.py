@@ -123,11 +123,12 @@ def test_the_two_kinds_of_checkpoint_are_told_apart(reentrant):
 
     def block(x):
         if autograd.in_backward():
-            seen.append(autograd.in_reentrant_checkpoint())
+            seen.append(autograd.recomputation())
         return Square.apply(x)
 
     checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
-    assert seen == [reentrant]
+    kinds = autograd.Recomputation
+    assert seen == [kinds.BUILDS_GRAPH if reentrant else kinds.REFILLS_GRAPH]
 
 
 def test_both_runs_of_a_checkpoint_know_their_region():

@@ -4,10 +4,10 @@ import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from lightning_tap._compat import needed_for, torch_api
 
@@ -20,6 +20,17 @@ COMPILED_GRAPH = "CompiledFunctionBackward"
 
 TensorHook = tuple[dict[int, Any], int]
 """A hook on a tensor, which is removed by taking its key out of its dictionary."""
+FIRST_HOOK = -1
+"""The key of a hook that is the first on its tensor, unless that is a leaf."""
+
+
+class Recomputation(Enum):
+    """What a checkpoint runs its layers again for. It calls them in the same order as before."""
+
+    BUILDS_GRAPH = auto()
+    """A reentrant checkpoint gets the graph that its first run went without."""
+    REFILLS_GRAPH = auto()
+    """The other kind gets the saved tensors for the graph that it has."""
 
 
 def in_backward() -> bool:
@@ -34,16 +45,25 @@ def current_node_number() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
-def in_reentrant_checkpoint() -> bool:
-    """In backward, say whether layers run again to get the graph that they first went without.
-
-    The other kind of checkpoint runs them only to refill the graph that they already have.
-    """
+def in_compiled_graph() -> bool:
+    """Say whether backward is in the node of a compiled graph."""
     node = torch_api.current_node()
-    if not isinstance(node, BackwardCFunction) or node.name() == COMPILED_GRAPH:  # type: ignore[attr-defined, unused-ignore]
-        return False
-    hooks = torch_api.saved_tensor_hooks(True)
-    return not (hooks and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook"))
+    return node is not None and node.name() == COMPILED_GRAPH
+
+
+def recomputation() -> Recomputation | None:
+    """In backward, say which kind of checkpoint is running the code at hand again, if any is.
+
+    Autograd can't tell a checkpoint from other code that calls layers, so the callers are asked.
+    """
+    frame = inspect.currentframe()
+    while frame and (name := frame.f_code.co_qualname) != "_engine_run_backward":
+        if name.startswith("_checkpoint_hook."):
+            return Recomputation.REFILLS_GRAPH
+        if name == "CheckpointFunction.backward":  # torch's, or one of its many copies
+            return Recomputation.BUILDS_GRAPH
+        frame = frame.f_back
+    return None
 
 
 def checkpoint_region() -> tuple[object | None, bool]:
@@ -72,10 +92,10 @@ def hook_tensor(tensor: Any, node: Any, hook: Callable[[Tensor], None]) -> Tenso
         if node is not None and type(tensor) is Tensor and tensor._backward_hooks is None:
             register = node._register_hook_dict
             hooks: Any = OrderedDict()
-            hooks[-1] = hook
+            hooks[FIRST_HOOK] = hook
             tensor._backward_hooks = hooks  # type: ignore[misc, unused-ignore]
             register(tensor)
-            return hooks, -1
+            return hooks, FIRST_HOOK
     except AttributeError:
         pass
     handle = tensor.register_hook(hook)

@@ -5,6 +5,9 @@ from typing import Any
 
 from lightning_tap._compat import CompatibilityError
 
+PREPARE_INPUTS = "_prepare_inputs"
+"""The Trainer's method that turns the collator's batch into the model's inputs."""
+
 
 def calling_trainer(trainer_class: type) -> Any:
     """Return the Trainer whose event a callback is handling. No event is given it."""

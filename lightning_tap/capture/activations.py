@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_tap._compat import torch_api
-from lightning_tap._compat.autograd import in_reentrant_checkpoint
+from lightning_tap._compat.autograd import Recomputation, in_compiled_graph, recomputation
 from lightning_tap._compat.patching import never_compiled
 from lightning_tap._compat.torch_api import backward_pass_id
-from lightning_tap.capture.calls import CallCounter, Site, next_node_number
+from lightning_tap._compat.undo import UndoStack
+from lightning_tap.capture.calls import Calls, Site, next_node_number
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.gradients import GradientWatcher, can_have_gradient
 from lightning_tap.capture.graphs import is_older_than
@@ -19,13 +20,22 @@ from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.router import Route, StreamRouter
 from lightning_tap.capture.rules import NO_RULES, ResolvedRule
 from lightning_tap.capture.scaling import LossScale
+from lightning_tap.errors import warn
 from lightning_tap.tensors.values import UnstorableError
 
 SAVED = "custom"
 """The side of a value given to `save`, whose calls are numbered as a layer's are."""
 SAVED_WITH_GRADIENT = "custom_grad"
+_SAVED_LAYER = "."
+"""Before a saved value's name, it makes the name of a layer that no model can have."""
 
 _NOT_REACHED = "no backward pass reached the tensor in its step"
+_NO_GRADIENT = "the tensor did not require a gradient"
+_NO_GRAPH = "the layer ran under no_grad, and no backward pass in its step ran it again"
+_LATE = (
+    "A backward pass reached tensors of an earlier step, and those gradients are not recorded: "
+    "run each forward pass and its backward pass in one step"
+)
 _UNKNOWN_CALL = (
     "it is unknown which of the layer's calls in this step a gradient belongs to. If checkpoints "
     "are nested, pass use_reentrant=False; else call the layer from one thread"
@@ -38,7 +48,7 @@ _PickTable = dict[tuple[str, str, tuple[str, ...]], tuple[_Picks, _Picks]]
 
 
 class Activations(Kind):
-    """Handles each call of a hooked layer. No tensor or hook that it holds outlives the step."""
+    """Handles each call of a hooked layer. No tensor that it holds outlives the step."""
 
     def __init__(
         self,
@@ -58,18 +68,22 @@ class Activations(Kind):
         self._active = NO_RULES
         self._first_node = 0
         """The number of the step's first autograd node. Gradients of older nodes are ignored."""
-        self._calls: dict[str, CallCounter] = {}
-        self._saves: dict[str, CallCounter] = {}
-        self._saved_in_forward: set[str] = set()
+        self._calls = Calls()
+        self._in_step = False
+        self._warns_of_late = True
         self._watched: set[tuple[Route, int]] = set()
         self._repeats: dict[tuple[Route, int], int] = {}
         self._picks: _PickTable = {}
         self._pick_tables: dict[tuple[str, int], _PickTable] = {}
 
+    def attach(self, undo: UndoStack) -> None:
+        undo.push(partial(setattr, self, "_warns_of_late", False))  # A graph may outlive the run.
+
     def begin_step(self, step: Step) -> None:
         """Start to record."""
         active = step.rules
-        self._calls, self._saves, self._saved_in_forward = {}, {}, set()
+        self.gradients.clear(self._on_late)  # of what was saved between the steps
+        self._calls, self._in_step = Calls(), True
         self._watched, self._repeats = set(), {}
         self._picks = self._pick_tables.setdefault((self._router.stage, id(active)), {})
         self._first_node = next_node_number()
@@ -77,8 +91,8 @@ class Activations(Kind):
 
     def end_step(self) -> None:
         """Stop. What is saved from now until the next step still belongs to this one."""
-        self.layers, self._calls = {}, {}
-        self.gradients.clear()
+        self.layers, self._in_step = {}, False
+        self.gradients.clear(self._on_late)
 
     def on_forward(
         self,
@@ -90,19 +104,33 @@ class Activations(Kind):
     ) -> int | None:
         """Take the "input" or "output" of a layer that is due, and return the call's number."""
         values, gradients = self._picks.get((layer, side, paths)) or self._pick(layer, side, paths)
-        if is_recompute := backward_pass_id() != -1:
-            if not self._makes_this_steps_graph():
+        is_recompute = False
+        if backward_pass_id() != -1:
+            checkpoint = recomputation()
+            if not self._matters_in_backward(layer, side, checkpoint, site):
                 return None
-            values = []
-        calls = self._calls.get(layer) or self._calls.setdefault(layer, CallCounter())
+            if checkpoint:
+                values, is_recompute = [], True
         if site is None:
-            call = calls.number(side, is_recompute)
+            call = self._calls.number(layer, side, is_recompute)
         else:
-            call = calls.number_in_graph(site, side, is_recompute)
+            call = self._calls.number_in_graph(layer, side, is_recompute, site)
         for index, route in values:
             route.record(tensors[index], call or 0)
         for index, route in gradients:
-            self._watch(route, tensors[index], call, is_recompute, site is not None)
+            tensor, key = tensors[index], (route, call or 0)
+            if call is None:
+                if can_have_gradient(tensor):
+                    route.on_error(UnstorableError(_UNKNOWN_CALL))
+            elif is_recompute and key in self._watched:
+                pass  # A checkpoint's second run matters only where the first had no graph.
+            elif self.gradients.watch(tensor, partial(self._on_gradient, key), route.on_error):
+                self._watched.add(key)
+                if is_recompute:  # A second backward pass runs the call once more.
+                    torch_api.after_backward(partial(self._watched.discard, key))
+            elif site is None:
+                reason = _NO_GRADIENT if torch.is_grad_enabled() else _NO_GRAPH
+                self._coverage.note_skip_reason(route.name, reason)
         return call
 
     def warn(self, side: str, layer: str, message: str) -> None:
@@ -111,29 +139,8 @@ class Activations(Kind):
 
     def on_save(self, path: str, side: str, value: Any, site: Site | None = None) -> None:
         """Take one leaf of a value of the user's. A backward hook may save, too."""
-        if not isinstance(value, Tensor):
-            side = SAVED
-        values, gradients = self._picks.get((path, side, ())) or self._pick_saved(path, side)
-        in_backward = backward_pass_id() != -1
-        if (
-            is_recompute := in_backward
-            and torch.is_grad_enabled()
-            and path in self._saved_in_forward
-        ):
-            if not (gradients and self._makes_this_steps_graph()):
-                return
-            values = []
-        elif not in_backward:
-            self._saved_in_forward.add(path)
-        calls = self._saves.get(path) or self._saves.setdefault(path, CallCounter())
-        if site is None:
-            call = calls.number("", is_recompute)
-        else:
-            call = calls.number_in_graph(site, "", is_recompute)
-        for _, route in values:
-            route.record(value, call or 0)
-        for _, route in gradients:
-            self._watch(route, value, call, is_recompute, site is not None)
+        layer, side = _SAVED_LAYER + path, side if isinstance(value, Tensor) else SAVED
+        self.on_forward(layer, side, (path,), (value,), site)
 
     def on_compiled_forward(
         self,
@@ -150,8 +157,8 @@ class Activations(Kind):
                 self.on_save(paths[0], side, tensors[0], site)
         elif layer in self.layers:
             call = self.on_forward(layer, side, paths, tensors, site)
-            if is_open_end and layer in self._calls:
-                self._calls[layer].leave_open(call)
+            if is_open_end and call is not None:
+                self._calls.leave_open(layer, call)
 
     def on_compiled_gradient(
         self,
@@ -164,13 +171,20 @@ class Activations(Kind):
     ) -> None:
         """Take a gradient from a compiled graph's backward, or the reason that there is none."""
         if side == SAVED_WITH_GRADIENT:
-            calls, key = self._saves.get(paths[0]), (paths[0], side, ())
-        else:
-            calls, key = self._calls.get(layer), (layer, side, paths)  # type: ignore[assignment]
-        if not calls or key not in self._picks or is_older_than(self._first_node):
+            layer = _SAVED_LAYER + paths[0]
+        if not (picks := self._picks.get((layer, side, paths))) or not picks[1]:
             return
-        call = calls.at_site(site)
-        for wanted, route in self._picks[key][1]:
+        call = self._calls.at_site(layer, site)
+        if not self._in_step:
+            if call is not None:
+                self._on_late()
+            return
+        if is_older_than(self._first_node):
+            self._on_late()
+            return
+        if not self._calls.has_run(layer):  # The graph ran while layers were not watched.
+            return
+        for wanted, route in picks[1]:
             # The graph sees only its own share of the gradient of a tensor that came from outside.
             if wanted != index or (route, call) in self._watched:
                 continue
@@ -181,16 +195,33 @@ class Activations(Kind):
             else:
                 self._on_gradient((route, call), gradient)
 
-    def _makes_this_steps_graph(self) -> bool:
-        """In backward, say whether a call of this step is run again to get the graph it lacked."""
-        return (
-            torch_api.has("current_node")
-            and in_reentrant_checkpoint()
-            and not is_older_than(self._first_node)
-        )
+    def _matters_in_backward(
+        self, layer: str, side: str, checkpoint: Recomputation | None, site: Site | None
+    ) -> bool:
+        """Say whether a call in backward gives a record.
+
+        Only a checkpoint is known to repeat earlier calls. A reversible network runs its layers
+        in reverse, an adjoint solver runs them at new points, and gradient caching runs pieces of
+        the batch. Such a call gets a number of its own, so that its gradient is beside its value.
+        """
+        if side in (SAVED, SAVED_WITH_GRADIENT):
+            if not checkpoint or side == SAVED:
+                return not checkpoint
+        elif self.layers[layer].keys().isdisjoint(("input_grad", "output_grad")):
+            return False
+        if checkpoint is Recomputation.REFILLS_GRAPH:
+            return False
+        if checkpoint and is_older_than(self._first_node):
+            self._on_late()
+            return False
+        return not (site and in_compiled_graph())
 
     def _pick(self, layer: str, side: str, paths: tuple[str, ...]) -> tuple[_Picks, _Picks]:
-        picks = self._pick_kind(layer, side, paths), self._pick_kind(layer, f"{side}_grad", paths)
+        if layer.startswith(_SAVED_LAYER):
+            picks = self._pick_saved(paths[0], side)
+        else:
+            values = self._pick_kind(layer, side, paths)
+            picks = values, self._pick_kind(layer, f"{side}_grad", paths)
         self._picks[layer, side, paths] = picks
         return picks
 
@@ -224,30 +255,16 @@ class Activations(Kind):
         for _, route in picks[1]:
             self._watch_backward()
             self._coverage.note_skip_reason(route.name, _NOT_REACHED)
-        self._picks[path, side, ()] = picks
         return picks
 
-    def _watch(
-        self, route: Route, tensor: Tensor, call: int | None, is_recompute: bool, in_graph: bool
-    ) -> None:
-        if call is None:
-            if can_have_gradient(tensor):
-                route.on_error(UnstorableError(_UNKNOWN_CALL))
-            return
-        # A checkpoint's second run of a call matters only where the first had no graph.
-        key = (route, call)
-        if is_recompute and key in self._watched:
-            return
-        if self.gradients.watch(tensor, partial(self._on_gradient, key), route.on_error):
-            self._watched.add(key)
-            if is_recompute:  # a second backward pass runs the call once more
-                torch_api.after_backward(partial(self._watched.discard, key))
-        elif not in_graph:
-            self._coverage.note_skip_reason(route.name, "the tensor did not require a gradient")
+    def _on_late(self) -> None:
+        if self._warns_of_late:
+            self._warns_of_late = False
+            warn(_LATE)
 
     @never_compiled
     def _on_gradient(self, key: tuple[Route, int], gradient: Tensor | None) -> None:
         if gradient is not None:
             repeat = self._repeats[key] = self._repeats.get(key, -1) + 1
-            scale = self._scale.of_backward(gradient) if self._scale.running else None
+            scale = None if self._scale.running is None else self._scale.of_backward(gradient)
             key[0].record(gradient, key[1], repeat, scale)

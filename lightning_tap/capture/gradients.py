@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_tap._compat import torch_api
-from lightning_tap._compat.autograd import TensorHook, hook_tensor
+from lightning_tap._compat.autograd import FIRST_HOOK, TensorHook, hook_tensor
 from lightning_tap._compat.patching import never_compiled
 from lightning_tap._compat.torch_api import version, view_base
 from lightning_tap.capture.graphs import Edge, Graph, running_graph
@@ -72,15 +72,37 @@ class GradientWatcher:
         while self._views:
             self._hook_base(self._views.pop(), view_base(tensor).grad_fn)
 
-    def clear(self) -> None:
-        """Remove the hooks. Those on leaves, such as parameters, would otherwise pile up."""
+    def clear(self, on_late: Callable[[], None]) -> None:
+        """End the step. `on_late` is called if a later backward pass still reaches its tensors.
+
+        A tensor keeps at most one hook for that, which goes with its graph. A leaf, such as a
+        parameter, keeps none.
+        """
+        late = _LateHook(on_late)
         for hooks, key in self._hooks:
-            hooks.pop(key, None)
+            if key == FIRST_HOOK:
+                hooks[key] = late
+            else:
+                hooks.pop(key, None)
         self._hooks, self._views = [], []
 
     def _hook_base(self, view: "_View", node: Any) -> None:
         handle = node.register_prehook(view.on_base_gradients)
         self._hooks.append((handle.hooks_dict_ref(), handle.id))
+
+
+class _LateHook:
+    """Reports a gradient that arrives after its step."""
+
+    __torch_unserializable__ = True  # or torch.save would warn that it leaves the hook out
+
+    def __init__(self, on_late: Callable[[], None]) -> None:
+        self._on_late = on_late
+
+    @never_compiled
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._on_late()
 
 
 class _View:

@@ -33,9 +33,11 @@ class _Use(NamedTuple):
 class Graph:
     """The graph under the roots of one backward pass. It is walked only if someone asks."""
 
-    def __init__(self, roots: Sequence[Any]) -> None:
+    def __init__(self, roots: Sequence[Any], accumulates: bool) -> None:
         self.started_in = current_node_number()
         """For a checkpoint's pass, the number of its node in the pass around it."""
+        self.accumulates = accumulates
+        """False for `autograd.grad`, which returns its gradients and adds to no `.grad`."""
         self._roots = roots
         self._source: dict[int, Edge] = {}
         self._nodes: dict[int, Any] = {}
@@ -110,7 +112,7 @@ def watch_backward(undo: UndoStack, on_start: Callable[[Graph], None]) -> None:
 
 
 def _run_backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-    graph = Graph(roots)
+    graph = Graph(roots, kwargs.get("accumulate_grad", True))
     try:
         _running.append(graph)
         for on_start in list(_listeners):
@@ -124,6 +126,11 @@ def _run_backward(run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any
 def running_graph(edge: Edge) -> Graph | None:
     """Return the innermost running graph that has an edge, since checkpoints nest passes."""
     return next((graph for graph in _running[::-1] if edge in graph), None)
+
+
+def in_inner_grad() -> bool:
+    """Say whether this pass is a call of `autograd.grad` from within another backward pass."""
+    return any(graph.started_in != -1 and not graph.accumulates for graph in _running[-1:])
 
 
 def is_older_than(node: int) -> bool:

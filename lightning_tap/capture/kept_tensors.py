@@ -37,6 +37,11 @@ class KeptTensors:
         if cuda and not cuda.is_capturing():
             streams.add(cuda.current_stream())
 
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """Return a copy to keep."""
+        self.note(tensor)
+        return tensor.detach().clone()
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Within the block, the current CUDA stream may read the kept tensors."""

@@ -37,6 +37,9 @@ class Kind:
     def before_forward(self, batch: Any) -> None:
         """Take the batch. It and the weights are now as the step will get them."""
 
+    def on_inputs(self, inputs: Any, has_same_rows: bool) -> None:
+        """Take the batch as the model gets it. A trainer may have given it other rows."""
+
     def on_loss(self, loss: Any) -> None:
         """Take a loss. LBFGS gives several in a step."""
 

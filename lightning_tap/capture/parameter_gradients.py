@@ -13,6 +13,7 @@ from lightning_tap._compat import torch_api
 from lightning_tap._compat.autograd import in_backward
 from lightning_tap._compat.patching import patch_backward, patch_clipping
 from lightning_tap._compat.undo import UndoStack
+from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.optimizers import OptimizerWatcher, family_of, parameters_of
 from lightning_tap.capture.router import StreamRouter
@@ -45,6 +46,7 @@ class ParameterGradients(Kind):
         """Whether the gradients of this step's backward passes are left for an optimizer."""
         self._has_recorded_backward = False
         self._unclipped: dict[Tensor, Unclipped] = {}
+        self._kept = KeptTensors()
         self._hooks = ExitStack()
         watcher.listen(self)
 
@@ -79,7 +81,7 @@ class ParameterGradients(Kind):
         return self._states.selected(rules) if rules and self._sink.is_open else ()
 
     def _record(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
-        with self._router.device_errors():
+        with self._router.device_errors(), self._kept.in_use():
             for rules in self._rules.variants("param_grad"):
                 self._states.record_gradients(rules, parameters, scale, self._unclipped)
 
@@ -119,7 +121,7 @@ class ParameterGradients(Kind):
                 if gradient is None or id(gradient) not in clipped:
                     continue
                 if parameter in wanted and parameter not in self._unclipped:
-                    self._keep(parameter, Unclipped(gradient.detach().clone(), scale))
+                    self._keep(parameter, Unclipped(self._kept.copy_of(gradient), scale))
 
     def _keep(self, parameter: Tensor, unclipped: Unclipped) -> None:
         def drop(_: Tensor) -> None:  # another backward pass has made the clone stale
@@ -131,7 +133,7 @@ class ParameterGradients(Kind):
 
     def _drop_clones(self) -> None:
         self._hooks.close()
-        self._unclipped = {}
+        self._unclipped, self._kept = {}, KeptTensors()
 
 
 def _version_of(tensor: Tensor | None) -> int:

@@ -25,8 +25,8 @@ class LossScale(Kind):
     def __init__(self, router: StreamRouter) -> None:
         self.scaler: GradScaler | None = None
         """The scaler that was last used."""
-        self.running: dict[torch.device, Tensor] = {}
-        """The scale of the backward pass that is running, by device; empty if it has none."""
+        self.running: Tensor | None = None
+        """The scale of the backward pass that is running, if it has one."""
         self.latest: Tensor | None = None
         """The scale of the latest scaled pass, which is kept after that has ended."""
         self._router = router
@@ -40,17 +40,16 @@ class LossScale(Kind):
 
     def end_step(self) -> None:
         """Forget a backward pass that an exception ended."""
-        self.running = {}
+        self.running = None
 
     def of_backward(self, gradient: Tensor) -> Tensor | None:
         """Return the scale that a gradient of the running backward pass carries."""
-        if not (running := self.running):
-            return None
-        device = gradient.device
-        if device not in running:
-            with self._router.device_errors():
-                running[device] = to_device_of(next(iter(running.values())), gradient)
-        return running.get(device)
+        if (scale := self.running) is None or scale.device == gradient.device:
+            return scale
+        # A copy that was kept for the next gradient might be read on another CUDA stream too soon.
+        with self._router.device_errors():
+            return to_device_of(scale, gradient)
+        return None
 
     @torch.compiler.disable
     def _on_scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
@@ -62,7 +61,7 @@ class LossScale(Kind):
             factor = live.clone()
 
             def start(_: Tensor) -> None:
-                self.running, self.latest = {factor.device: factor}, factor
+                self.running = self.latest = factor
                 torch_api.after_backward(self.end_step)
 
             for _, loss in nesting.tensors(scaled):

@@ -184,11 +184,21 @@ class Session:
         """Within a step, stop or go on recording the calls of layers."""
         self.activations.layers = self._step.rules.by_layer if is_on and self.in_step else {}
 
-    def before_forward(self, batch: Any) -> None:
-        """Record what the step starts from, such as its batch and the weights."""
+    def before_forward(self, batch: Any, inputs_follow: bool = False) -> None:
+        """Record what the step starts from, such as its batch and the weights.
+
+        `inputs_follow` says that the trainer has yet to prepare the batch, and calls `on_inputs`.
+        """
         self.watcher.follow()
         for kind in self._kinds:
             kind.before_forward(batch)
+        if not inputs_follow:
+            self.on_inputs(batch, has_same_rows=True)
+
+    def on_inputs(self, inputs: Any, has_same_rows: bool) -> None:
+        """Take the batch as the model gets it, and whether its rows are still the batch's."""
+        for kind in self._kinds:
+            kind.on_inputs(inputs, has_same_rows)
 
     def record_loss(self, loss: Any) -> None:
         """Record a loss."""

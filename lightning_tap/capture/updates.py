@@ -7,6 +7,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_tap._compat import torch_api
+from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.optimizers import OptimizerWatcher, parameters_of
 from lightning_tap.capture.router import Route, StreamRouter
@@ -25,10 +26,12 @@ class Updates(Kind):
         self._rules = NO_RULES
         self._copies: dict[Optimizer, dict[Tensor, tuple[Tensor, list[Route]]]] = {}
         self._repeats: Counter[Route] = Counter()
+        self._kept = KeptTensors()
         watcher.listen(self)
 
     def begin_step(self, step: Step) -> None:
         self._rules, self._copies, self._repeats = step.rules, {}, Counter()
+        self._kept = KeptTensors()
 
     def before_update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
         variants = self._rules.variants("update")
@@ -42,7 +45,7 @@ class Updates(Kind):
                     routes[parameter].append(route)
         with self._router.device_errors(), torch_api.disable_dispatch_modes():
             self._copies[optimizer] = {
-                p: (p.detach().clone(), to) for p, to in routes.items() if to
+                p: (self._kept.copy_of(p), to) for p, to in routes.items() if to
             }
 
     def after_update(self, optimizer: Optimizer, is_given: bool) -> None:
@@ -62,7 +65,7 @@ class Updates(Kind):
 
     def _record(self, optimizer: Optimizer) -> None:
         copies = self._copies.pop(optimizer)
-        with self._router.device_errors(), torch_api.disable_dispatch_modes():
+        with self._router.device_errors(), torch_api.disable_dispatch_modes(), self._kept.in_use():
             for parameter in list(copies):
                 before, routes = copies.pop(parameter)  # Each copy's memory is free for the next.
                 if before.element_size() < 4:  # The difference of two may need more digits.

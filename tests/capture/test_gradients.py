@@ -219,7 +219,8 @@ def test_the_gradient_of_an_earlier_steps_call_is_not_taken_for_this_steps(way, 
             earlier = forward(x).sum()
         with steps(recorders):
             later = 2 * forward(x).sum()
-            earlier.backward()
+            with pytest.warns(TapWarning, match="reached tensors of an earlier step"):
+                earlier.backward()
             later.backward()
     for path in paths:
         stream = open_run(path)["train/output_grad/0"]

@@ -8,10 +8,13 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 from lightning_tap import ConfigError, Recorder, TapWarning, open_run
 from lightning_tap.capture.sample_norms import shares
+from tests.support.in_backward import Dynamics, Reversible, cached_loss, couple
 
 BATCH = 3
 
@@ -253,7 +256,7 @@ def test_a_parameter_that_is_left_out_is_named_once(path, make, message):
     model, x = make(), torch.randn(BATCH, BATCH, 4)
     expected = expected_norms(model, x)
     with pytest.warns(TapWarning, match=f"sample_grad_norm leaves out {message}") as caught:
-        run = record(path, model, x)
+        run = record(path, model, x, batch_axis=0)
     assert len(caught) == 1
     assert_norms(run, lambda layer: expected(layer, without=["b.weight"]))
 
@@ -269,6 +272,205 @@ def test_norms_that_are_not_exact_are_named(path):
         record(path, model.eval(), x := torch.randn(BATCH, 4), mode="overwrite"),
         expected_norms(model, x),
     )
+
+
+def penalty_in_the_second_pass(net, x, step):
+    net[0](x).square().mean().backward()
+    (net[1](x).square().mean() + net[1].weight.square().sum()).backward()
+
+
+def meta_learning(net, x, step):
+    slow = dict(net.named_parameters())
+    inner = torch.autograd.grad((net(x) - 2).square().mean(), slow.values(), create_graph=True)
+    fast = {name: slow[name] - 0.1 * each for name, each in zip(slow, inner, strict=True)}
+    functional_call(net, fast, -x).square().mean().backward()
+
+
+def lazy_gradient_penalty(net, x, step):
+    loss = net(x := x.requires_grad_()).square().mean()
+    if step == 3:
+        loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    loss.backward()
+
+
+def second_network_in_some_steps(net, x, step):
+    y = net[1](x) @ net[1].weight if step == 3 else net[0](x)
+    y.square().mean().backward()
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        penalty_in_the_second_pass,
+        meta_learning,
+        lazy_gradient_penalty,
+        second_network_in_some_steps,
+    ],
+)
+def test_each_pass_of_a_step_is_checked_for_each_parameter(path, train):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    with pytest.warns(TapWarning, match="not exact for .*1.weight.*don't add up"):
+        with Recorder(net, path, layers="*", record="sample_grad_norm") as recorder:
+            for step, x in enumerate(torch.randn(5, BATCH, 4)):
+                with recorder.step(x):
+                    train(net, x, step)
+
+
+def with_weight_dropout(layer):
+    return parametrize.register_parametrization(layer, "weight", nn.Dropout(0.5))
+
+
+class OwnRMSNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias, self.eps = (
+            nn.Parameter(torch.ones(5)),
+            nn.Parameter(torch.ones(5)),
+            1,
+        )
+
+    def forward(self, x):
+        return nn.functional.rms_norm(x, [5], self.weight, self.eps) + self.bias
+
+
+@pytest.mark.parametrize("change", [parametrizations.spectral_norm, with_weight_dropout])
+def test_a_parametrization_is_never_run_for_the_tap(path, change):
+    def trained(recorded):
+        torch.manual_seed(0)
+        layers = nn.Conv1d(4, 6, 2), nn.Linear(5, 5), nn.LayerNorm(5), OwnRMSNorm()
+        model, x = nn.Sequential(*map(change, layers)), torch.randn(BATCH, 4, 6)
+        if recorded:
+            with pytest.warns(TapWarning, match="leaves out .*original"):
+                assert record(path, model, x).streams
+        else:
+            for _ in range(2):
+                model.zero_grad()
+                losses_of(model, x).mean().backward()
+        return model.state_dict(), [p.grad for p in model.parameters()], torch.get_rng_state()
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
+
+
+def test_a_weight_that_is_pruned_during_the_recording_is_named(path):
+    model, x = nn.Linear(4, 2), torch.randn(BATCH, 4)
+    with pytest.warns(TapWarning, match="leaves out weight: it is no longer a parameter"):
+        with Recorder(model, path, layers="self", record="sample_grad_norm") as recorder:
+            prune.identity(model, "weight")
+            with recorder.step(x):
+                model(x).sum().backward()
+
+
+def test_a_reversible_network(path):
+    def coupled(run):
+        return lambda net, x: torch.cat(run(net.a, x[:, :2], x[:, 2:], 3), 1)
+
+    model, x = Net(coupled(couple), a=nn.Linear(2, 2)), torch.randn(BATCH, 4, requires_grad=True)
+    expected = expected_norms(model, x)
+    model.run = coupled(Reversible.apply)
+    assert_norms(record(path, model, x), expected)
+
+
+def test_an_adjoint_solver_is_left_out(path):
+    torchdiffeq = pytest.importorskip("torchdiffeq")
+    times = torch.tensor([0.0, 0.5])
+    model = Net(
+        lambda net, x: net.a(torchdiffeq.odeint_adjoint(net.b, x, times, method="rk4")[-1]),
+        a=nn.Linear(2, 2),
+        b=Dynamics(),
+    )
+    x = torch.randn(BATCH, 2)
+    expected = expected_norms(model, x)
+    with pytest.warns(TapWarning, match="leaves out b.layer.*as an adjoint solver does"):
+        run = record(path, model, x)
+    assert_norms(run, lambda _: expected("a"))
+
+
+@pytest.mark.parametrize("has_batch", [False, True])
+def test_the_pieces_of_a_cached_batch_are_not_added_up(path, has_batch):
+    model, x = nn.Sequential(nn.Linear(4, 2)), torch.randn(6, 4)
+    with pytest.warns(TapWarning) as caught:
+        with Recorder(model, path, layers="0", record="sample_grad_norm") as recorder:
+            with recorder.step(x if has_batch else None):
+                cached_loss(model, x.split(3)).backward()
+    assert "pieces of" in str(caught[0].message)
+    assert not open_run(path).streams
+
+
+def time_first():
+    return Net(
+        lambda net, x: net.b(net.a(x).transpose(0, 1)).transpose(0, 1),
+        a=nn.Linear(4, 4),
+        b=nn.Linear(4, 4),
+    )
+
+
+def test_a_square_input_is_a_warning_until_its_axis_is_set(path):
+    model, x = time_first(), torch.randn(BATCH, BATCH, 4)
+    with pytest.warns(TapWarning, match="may be wrong for a.weight, a.bias, b.weight.*batch_axis"):
+        record(path, model, x)
+    rules = [
+        {"layers": layer, "record": "sample_grad_norm", "batch_axis": axis}
+        for axis, layer in enumerate("ab")
+    ]
+    expected = expected_norms(model, x)
+    with Recorder(model, path, rules=rules, mode="overwrite") as recorder, recorder.step(x):
+        losses_of(model, x).mean().backward()
+    assert_norms(open_run(path), expected, step=0)
+
+
+def test_earlier_steps_say_what_a_square_input_is(path):
+    model, batches = time_first(), [torch.randn(BATCH, length, 4) for length in (5, BATCH)]
+    expected = expected_norms(model, batches[1])
+    with pytest.warns(TapWarning, match="leaves out b.bias, b.weight") as caught:
+        with Recorder(model, path, layers="self", record="sample_grad_norm") as recorder:
+            for x in batches:
+                with recorder.step(x):
+                    losses_of(model, x).mean().backward()
+    assert len(caught) == 1
+    assert_norms(open_run(path), lambda _: expected("a"))
+
+
+def test_time_steps_are_not_taken_for_samples(path):
+    model = Net(lambda net, x: net.a(net.b(x)[0]), a=nn.Linear(4, 4), b=nn.GRU(4, 4))
+    with pytest.warns(TapWarning) as caught:
+        assert not record(path, model, torch.randn(5, BATCH, 4), layers="a").streams
+    assert "set batch_axis=1" in str(caught[0].message)
+
+
+def test_the_nodes_of_graphs_are_not_taken_for_samples(path):
+    data = pytest.importorskip("torch_geometric.data")
+    batch = data.Batch.from_data_list([data.Data(torch.randn(n, 4)) for n in (2, 3, 4)])
+    model = Net(
+        lambda net, graphs: net.a(
+            torch.zeros(BATCH, 4).index_add(0, graphs.batch, net.b(graphs.x))
+        ),
+        a=nn.Linear(4, 4),
+        b=nn.Linear(4, 4),
+    )
+    expected = expected_norms(model, torch.empty(BATCH), lambda net, _: losses_of(net, batch))
+    with pytest.warns(TapWarning, match="leaves out b.bias, b.weight"):
+        run = record(path, model, batch)
+    assert_norms(run, lambda _: expected("a"))
+
+
+def test_packed_rows_are_a_warning_and_padded_rows_are_not(path):
+    transformers = pytest.importorskip("transformers")
+    samples = [{"input_ids": [1] * length} for length in (2, 3, 4)]
+    model = nn.Embedding(2, 4)
+
+    def train(batch):
+        rule = {"layers": "self", "record": "sample_grad_norm", "mode": "overwrite"}
+        with Recorder(model, path, **rule) as recorder, recorder.step(batch):
+            model(batch["input_ids"]).sum().backward()
+
+    with pytest.warns(TapWarning, match="a row of several packed samples"):
+        train(transformers.DataCollatorWithFlattening()(samples))
+    with pytest.warns(TapWarning) as caught:
+        train(transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(samples))
+    assert any("leaves out weight" in str(each.message) for each in caught)
+    mask = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 0]])
+    positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
+    train({"input_ids": mask, "attention_mask": mask, "position_ids": positions})
 
 
 def test_a_compiled_model_trains_on_with_a_warning(path):

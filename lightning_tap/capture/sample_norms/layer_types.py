@@ -1,4 +1,8 @@
-"""The types of layer whose gradients can be split by sample, and how each is split."""
+"""The types of layer whose gradients can be split by sample, and how each is split.
+
+Reading `module.weight` can run code, such as a step of spectral norm's power iteration or a weight
+dropout, and so change training. Parameters are therefore taken from the module's own table.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_tap._compat.modules import own_parameters
 from lightning_tap.capture.sample_norms.shares import (
     Convolution,
     OuterProducts,
@@ -31,16 +36,14 @@ class LayerType(NamedTuple):
     is_matmul: bool = False
     """Whether autocast lowers the input's precision."""
 
-    def batch_axis(self, module: nn.Module, x: Tensor, wanted: int) -> int | None:
-        """Return the axis of the input that the samples lie along, if it has one."""
-        leading = x.ndim - self.feature_axes(module)
-        if self.is_channels_first or leading < 2:
-            return 0 if leading > 0 else None
-        return wanted if 0 <= wanted < leading else None
+    def leading_sizes(self, module: nn.Module, x: Tensor) -> torch.Size:
+        """Return the sizes of the input's first axes, one of which may be the batch's."""
+        count = max(0, x.ndim - self.feature_axes(module))
+        return x.shape[: min(count, 1) if self.is_channels_first else count]
 
     def keep_input(self, module: nn.Module, x: Tensor) -> Tensor:
         """Return the input to keep until backward: a copy, unless autograd forbids changing it."""
-        is_saved = x.is_contiguous() and getattr(module, "padding_mode", "zeros") == "zeros"
+        is_saved = x.is_contiguous() and vars(module).get("padding_mode", "zeros") == "zeros"
         if self.weight is _rms_norm:  # It is made of several ops, which may save other tensors.
             is_saved &= x.requires_grad and x.element_size() > 2
         x, device = x.detach(), x.device.type
@@ -52,13 +55,13 @@ class LayerType(NamedTuple):
 
     def bias(self, module: Any, gradient: Tensor) -> Share:
         """Return the share of the bias."""
-        return self.summed(gradient, module.bias.numel())
-
-    def summed(self, values: Tensor, features: int) -> Share:
-        """Add up each sample's values over its tokens or pixels."""
         if self.is_channels_first:
-            return _sum_pixels(values)
-        return _sum_tokens(values, features)
+            return _sum_pixels(gradient)
+        return _sum_tokens(gradient, own_parameters(module)["bias"].numel())
+
+
+def _weight_shape(module: nn.Module) -> torch.Size:
+    return torch.Size(own_parameters(module)["weight"].shape)
 
 
 def _tokens(values: Tensor, features: int) -> Tensor:
@@ -95,7 +98,7 @@ def _convolution(module: Any, x: Tensor, gradient: Tensor) -> Share:
         mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
         x, padding = functional.pad(x, list(_pad_widths(module)), mode), (0,) * (x.ndim - 2)
     geometry = (module.stride, padding, module.dilation, module.groups)
-    return Convolution(x, gradient, module.weight.shape, *geometry)
+    return Convolution(x, gradient, _weight_shape(module), *geometry)
 
 
 def _pad_widths(module: Any) -> Iterator[int]:
@@ -114,12 +117,10 @@ def _layer_norm(module: nn.LayerNorm, x: Tensor, gradient: Tensor) -> Share:
 
 
 def _rms_norm(module: Any, x: Tensor, gradient: Tensor) -> Share:
-    normalized = functional.rms_norm(widen(x), module.weight.shape, eps=_epsilon(module))
-    return _sum_tokens(normalized.mul_(gradient), module.weight.numel())
-
-
-def _epsilon(module: Any) -> float | None:
-    return module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    shape, attributes = _weight_shape(module), vars(module)
+    epsilon = attributes.get("variance_epsilon", attributes.get("eps"))
+    normalized = functional.rms_norm(widen(x), shape, eps=epsilon)
+    return _sum_tokens(normalized.mul_(gradient), shape.numel())
 
 
 def _group_norm(module: nn.GroupNorm, x: Tensor, gradient: Tensor) -> Share:
@@ -131,8 +132,8 @@ _LINEAR = LayerType(
     lambda _, x, gradient: _outer_products(gradient, x), lambda _: 1, is_matmul=True
 )
 _TRANSPOSED_LINEAR = _LINEAR._replace(weight=lambda _, x, gradient: _outer_products(x, gradient))
-_CONVOLUTION = LayerType(_convolution, lambda module: module.weight.ndim - 1, True, True)
-_RMS_NORM = LayerType(_rms_norm, lambda module: module.weight.ndim)
+_CONVOLUTION = LayerType(_convolution, lambda module: len(module.kernel_size) + 1, True, True)
+_RMS_NORM = LayerType(_rms_norm, lambda module: len(_weight_shape(module)))
 _BY_FORWARD: dict[object, LayerType] = {
     nn.Linear.forward: _LINEAR,
     nn.Embedding.forward: LayerType(_embedding, lambda _: 0),
@@ -149,17 +150,16 @@ _BY_FORWARD: dict[object, LayerType] = {
 
 def layer_type(module: nn.Module) -> LayerType | None:
     """Return a module's type, or None. A subclass with a `forward` of its own may do anything."""
-    forward = type(module).forward
-    if getattr(module, "scale_grad_by_freq", False):  # It divides by counts in the whole batch.
+    forward, attributes = type(module).forward, vars(module)
+    if attributes.get("scale_grad_by_freq"):  # It divides by counts in the whole batch.
         return None
     if known := _BY_FORWARD.get(forward):
         return known
     owner = getattr(forward, "__qualname__", "").removesuffix(".forward")
-    if owner == "Conv1D" and hasattr(module, "nf"):  # This is GPT-2's linear layer.
+    if owner == "Conv1D" and "nf" in attributes:  # This is GPT-2's linear layer.
         return _TRANSPOSED_LINEAR
     # Most language models define an RMSNorm of their own, which differs only in its rounding.
     is_rms_norm = owner.endswith(("RMSNorm", "T5LayerNorm"))
-    has_parts = isinstance(getattr(module, "weight", None), Tensor) and (
-        hasattr(module, "eps") or hasattr(module, "variance_epsilon")
-    )
-    return _RMS_NORM if is_rms_norm and has_parts else None
+    has_weight = own_parameters(module).get("weight") is not None
+    has_epsilon = "eps" in attributes or "variance_epsilon" in attributes
+    return _RMS_NORM if is_rms_norm and has_weight and has_epsilon else None

@@ -30,8 +30,8 @@ class Selected(NamedTuple):
 
     streams: list[NormStream]
     parameters: set[str]
-    modules: dict[nn.Module, int]
-    """All that own one of the parameters, each with the batch axis of its input."""
+    modules: dict[nn.Module, int | None]
+    """All that own one of the parameters, each with its `batch_axis` if the user has set that."""
 
 
 def owners_of(layers: Layers) -> Owners:
@@ -48,14 +48,15 @@ def owners_of(layers: Layers) -> Owners:
 def select(layers: Layers, owners: Owners, rules: Sequence[ResolvedRule]) -> Selected:
     """Apply rules, of which those with a window come last."""
     streams: dict[str, NormStream] = {}
-    axes: dict[str, int] = {}
+    axes: dict[str, int | None] = {}
     totals: dict[str, NormStream] = {}
     for rule in rules:
+        is_axis_set = "batch_axis" in rule.settings.model_fields_set
         by_layer: dict[str, dict[str, None]] = {layer: {} for layer in rule.selection.names}
         for owner, module in layers.by_name.items():
             for attribute, name in owners.get(module, {}).items():
                 if rule.selection.covers(f"{owner}.{attribute}" if owner else attribute):
-                    axes.setdefault(name, rule.settings.batch_axis)
+                    axes.setdefault(name, rule.settings.batch_axis if is_axis_set else None)
                     for layer in by_layer.keys() & _with_parents(owner):
                         by_layer[layer][name] = None
         for layer, names in by_layer.items():

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional, grad
 
+from lightning_tap.write import transfer
+
 _TEMPORARY = 1 << 24  # The most elements in a temporary tensor, unless one sample needs more.
 _WEIGHT_GRADIENT: dict[int, Callable[..., Tensor]] = {
     3: grad.conv1d_weight,
@@ -153,7 +155,8 @@ def widen(tensor: Tensor) -> Tensor:
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiply batches of matrices. The result is at least float32, as float16 would overflow."""
-    if left.is_cuda and left.dtype is right.dtype and left.element_size() == 2:
+    cuda = transfer.runtime_for(left.device) if left.dtype is right.dtype else None
+    if cuda and cuda.multiplies_into_float32(left.dtype):
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(widen(left), widen(right))
 

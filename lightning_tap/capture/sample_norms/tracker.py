@@ -4,7 +4,7 @@ Those two give each sample's share of the gradient of the layer's parameters. Wh
 gets a gradient that its shares don't account for, a warning names it.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -15,13 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tap._compat import torch_api
-from lightning_tap._compat.autograd import checkpoint_region, in_backward, in_reentrant_checkpoint
-from lightning_tap._compat.modules import remove_hook
+from lightning_tap._compat.autograd import (
+    Recomputation,
+    checkpoint_region,
+    in_backward,
+    recomputation,
+)
+from lightning_tap._compat.modules import own_parameters, remove_hook
 from lightning_tap._compat.patching import never_compiled
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import graphs
 from lightning_tap.capture.gradients import GradientWatcher
 from lightning_tap.capture.hooks import Hook
+from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.layers import Layers
 from lightning_tap.capture.router import StreamRouter, is_device_failure
@@ -29,19 +35,19 @@ from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.capture.sample_ids import SampleIdRecorder
 from lightning_tap.capture.sample_norms.backward import BackwardPass
 from lightning_tap.capture.sample_norms.layer_types import PARAMETERS, LayerType, layer_type
+from lightning_tap.capture.sample_norms.problems import ALL, INEXACT, LEFT_OUT, Problem, Problems
+from lightning_tap.capture.sample_norms.rows import NO_BATCH_AXIS, Rows, is_time_first
 from lightning_tap.capture.sample_norms.selection import KIND, Selected, owners_of, select
 from lightning_tap.capture.scaling import LossScale
-from lightning_tap.errors import TapError, TapWarning, warn
-from lightning_tap.tensors import nesting
+from lightning_tap.errors import TapError, TapWarning
 from lightning_tap.tensors.values import UnstorableError, is_dense
-from lightning_tap.write.sink import Download, RecordSink
+from lightning_tap.write.sink import RecordSink
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LAZY_BATCH_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
-_CHECKED_PASSES = (0, 16, 256, 4096)  # A check costs about as much as the norms themselves.
-_NAMES_SHOWN = 12
+_FIRST_CHECKS, _CHECK_INTERVAL = (1, 16, 256), 4096
+"""A check costs about as much as the norms. Some gradients, as in LoRA, are zero at first."""
 
-_LEFT_OUT, _INEXACT = "leaves out", "is not exact for"
 _UNKNOWN_TYPE = (
     "only the weight and bias of linear layers, convolutions, embeddings, LayerNorm, RMSNorm and "
     "GroupNorm can be split by sample"
@@ -50,16 +56,24 @@ _NOT_CALLED = (
     "no call of the layer accounts for the gradient. Hooks don't see a use of the weights alone, "
     "as in nn.MultiheadAttention, nor a call inside torch.compile"
 )
-_NO_BATCH_AXIS = (
-    "the layer's input has no axis with a row for each sample, as with position embeddings that "
-    "all samples share, or flattened tokens. If the batch is on another axis, set batch_axis"
+_REPLACED = "it is no longer a parameter of its layer, as after pruning"
+_SOLVED = (
+    "the layer runs during backward, where autograd.grad takes its gradients. They may be weighted "
+    "afterwards, as an adjoint solver does"
 )
-_MIXED = (
-    "a BatchNorm in training mode follows, which passes each sample's gradient on to the others"
+_MIXED = Problem(
+    INEXACT,
+    "a BatchNorm in training mode follows, which passes each sample's gradient on to the others",
 )
-_OTHER_USES = (
+_OTHER_USES = Problem(
+    INEXACT,
     "the samples' shares don't add up to the gradient. Are the weights also used outside their "
-    "layer, such as in a penalty?"
+    "layer, such as in a penalty?",
+)
+_LATE = Problem(
+    INEXACT,
+    "a backward pass reached calls of an earlier step, which are left out. Run each forward pass "
+    "and its backward pass in one step",
 )
 
 
@@ -97,17 +111,17 @@ class _Step:
 
     selected: Selected
     first_node: int
-    batch_size: int | None = None
-    is_batch_given: bool = False
-    is_square: bool = False
-    """Whether some input's first two axes both have the batch's size."""
+    kept: KeptTensors = field(default_factory=KeptTensors)
     calls: Counter[str] = field(default_factory=Counter)
+    run_in_backward: set[str] = field(default_factory=set)
+    """The parameters of layers that were called during backward, and by no checkpoint."""
     left_out: dict[str, str] = field(default_factory=dict)
     watched: dict[int, Tensor] = field(default_factory=dict)
     checkpointed: dict[object, list[_Call | None]] = field(default_factory=dict)
     recomputed: Counter[object] = field(default_factory=Counter)
     backward: BackwardPass | None = None
-    backward_count: int = 0
+    passes: int = 0
+    recorded_passes: int = 0
 
 
 class SampleNorms(Kind):
@@ -128,10 +142,10 @@ class SampleNorms(Kind):
         self._selections: dict[tuple[ResolvedRule, ...], Selected] = {}
         self._gradients = GradientWatcher()
         self._step: _Step | None = None
-        self._passes = 0
-        self._checks: list[tuple[list[str], Download]] = []
-        self._problems: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-        self._noted: set[str] = set()
+        self._times_reached: Counter[tuple[int, str]] = Counter()
+        """By a pass's number within its step, how often each parameter got a gradient in it."""
+        self._problems = Problems(sink)
+        self._rows = Rows(self._problems)
 
     def attach(self, undo: UndoStack) -> None:
         """Hook each layer that owns a selected parameter, which a tied one has several of."""
@@ -153,6 +167,8 @@ class SampleNorms(Kind):
         for module in root.modules():
             if isinstance(module, _BATCH_NORMS + _LAZY_BATCH_NORMS):
                 hook(module.register_forward_pre_hook, module, self._on_batch_norm)
+            elif is_time_first(module):
+                hook(module.register_forward_pre_hook, module, self._on_time_first)
 
     def begin_step(self, step: Step) -> None:
         if not (rules := step.rules.by_kind.get(KIND)):
@@ -160,38 +176,27 @@ class SampleNorms(Kind):
         if (key := tuple(rules)) not in self._selections:
             self._selections[key] = select(self._layers, self._owners, rules)
         self._step = _Step(self._selections[key], torch_api.next_node_number())
+        self._rows.begin_step(is_batch_first=not any(self._step.selected.modules.values()))
         for module in self._step.selected.modules:
             self._watch_parameters(self._step, module)
 
-    def before_forward(self, batch: Any) -> None:
+    def on_inputs(self, inputs: Any, has_same_rows: bool) -> None:
         """Learn the batch's size, from its ids if there are any."""
         if step := self._step:
-            self._note_size(step, batch)
-            id_count = self._ids.count if self._ids else None
-            step.batch_size = step.batch_size if id_count is None else id_count
-            step.is_batch_given = step.batch_size is not None
+            with self._computing(step, list(step.selected.parameters)):
+                self._rows.note_batch(inputs, self._ids.count if self._ids else None)
 
     def end_step(self) -> None:
         """Remove the step's hooks, and let go of its tensors."""
         self._step = None
-        self._gradients.clear()
+        self._gradients.clear(self._on_late)
 
     def report(self) -> None:
-        """Warn, once for each parameter, of norms that are missing or not exact."""
-        while self._checks and (excesses := self._checks[0][1].result()) is not None:
-            for name, excess in zip(self._checks.pop(0)[0], excesses, strict=True):
-                if excess > 0:
-                    self._note_problem(name, _INEXACT, _OTHER_USES)
-        while self._problems:
-            (verb, reason), names = self._problems.popitem()
-            shown = ", ".join(list(names)[:_NAMES_SHOWN])
-            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            warn(f"{KIND} {verb} {shown}{more}: {reason}")
+        """Warn of norms that are missing or may be wrong."""
+        self._problems.warn()
 
-    def _note_problem(self, name: str, verb: str, reason: str) -> None:
-        if name not in self._noted:
-            self._noted.add(name)
-            self._problems[verb, reason][name] = None
+    def _on_late(self) -> None:
+        self._problems.note(_LATE, [ALL])
 
     @contextmanager
     def _computing(self, step: _Step, names: Sequence[str]) -> Iterator[None]:
@@ -218,38 +223,44 @@ class SampleNorms(Kind):
     # The forward pass
 
     def _on_model(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if (step := self._step) and not step.is_batch_given and not in_backward():
-            self._note_size(step, (args, kwargs))
+        if not (step := self._step):
+            return
+        if not in_backward():
+            with self._computing(step, list(step.selected.parameters)):
+                self._rows.note_arguments((args, kwargs))
+        elif not recomputation():
+            self._rows.note_call_in_backward()
 
-    def _note_size(self, step: _Step, value: Any) -> None:
-        # With the batch on another axis, the model may transpose it. The first layer then decides.
-        shapes = [x.shape for _, x in nesting.tensors(value) if x.ndim and not x.is_nested]
-        if shapes and not any(step.selected.modules.values()):
-            step.batch_size = shapes[0][0]
-            step.is_square |= shapes[0][1:2] == shapes[0][:1]
+    def _on_time_first(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._step:
+            self._rows.note_time_first(_first_argument(args, kwargs))
 
     def _on_batch_norm(self, module: Any, *_: object) -> None:
         uses_batch = module.training or module.running_mean is None
         if (step := self._step) and uses_batch and torch.is_grad_enabled():
-            for name in step.calls:
-                self._note_problem(name, _INEXACT, _MIXED)
+            self._problems.note(_MIXED, step.calls)
 
     def _on_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         step = self._step
         if not step or module not in step.selected.modules:
             return
-        if is_recompute := in_backward():
-            if not in_reentrant_checkpoint() or graphs.is_older_than(step.first_node):
-                return
-            self._backward(step)  # Now, so that it ends with the outer pass and not the inner.
         names = self._watch_parameters(step, module)
-        if not is_recompute:
+        if not in_backward():
             step.calls.update(names.values())
+        elif (checkpoint := recomputation()) is Recomputation.REFILLS_GRAPH:
+            return
+        elif checkpoint and graphs.is_older_than(step.first_node):
+            self._on_late()
+            return
+        else:
+            self._backward(step)  # Now, so that it ends with the outer pass and not the inner.
+            if not checkpoint:
+                step.run_in_backward.update(names.values())
         call = None
         region, _ = checkpoint_region()
         if torch.is_grad_enabled() and names:
             with self._computing(step, list(names.values())):
-                x = args[0] if args else next(iter(kwargs.values()))
+                x = _first_argument(args, kwargs)
                 call = self._make_call(step, module, names, x, output)
                 # Keeping an input that a checkpoint will recompute would undo its savings.
                 call.is_recomputed = region is not None and x.is_floating_point()
@@ -268,25 +279,20 @@ class SampleNorms(Kind):
             raise UnstorableError(_UNKNOWN_TYPE)
         if not (is_dense(x) and is_dense(output)) or output.is_complex():
             raise UnstorableError("the layer's input is not a plain, dense tensor of real numbers")
-        axis = kind.batch_axis(module, x, step.selected.modules[module])
-        if axis is not None and step.batch_size is None:
-            step.batch_size = x.shape[axis]
-        if axis is None or x.shape[axis] != step.batch_size:
-            raise UnstorableError(_NO_BATCH_AXIS)
-        step.is_square |= output.ndim > 2 and output.shape[0] == output.shape[1]
-        # A vector of indices may then just as well be the positions that all samples share.
-        if step.is_square and x.ndim == 1:
-            raise UnstorableError(_NO_BATCH_AXIS)
+        sizes, wanted = kind.leading_sizes(module, x), step.selected.modules[module]
+        axis = self._rows.batch_axis(module, x, sizes, wanted, names.values())
+        step.kept.note(x)
         return _Call(module, kind, names, axis)
 
     def _watch_parameters(self, step: _Step, module: nn.Module) -> dict[str, str]:
         """Hook a module's trainable parameters, which FSDP2 swaps for each call, and name them."""
         names = {}
         for attribute, name in self._owners[module].items():
-            parameter = getattr(module, attribute, None)
-            if name not in step.selected.parameters or parameter is None:
+            if name not in step.selected.parameters:
                 continue
-            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+            if (parameter := own_parameters(module).get(attribute)) is None:
+                self._problems.note(Problem(LEFT_OUT, _REPLACED), [name])
+            elif parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 names[attribute] = name
                 if id(parameter) not in step.watched:
                     step.watched[id(parameter)] = parameter
@@ -298,9 +304,15 @@ class SampleNorms(Kind):
 
     def _backward(self, step: _Step) -> BackwardPass:
         if step.backward is None:
-            step.backward = BackwardPass(self._passes in _CHECKED_PASSES)
+            step.passes += 1
+            step.backward = BackwardPass(partial(self._is_checked, step.passes))
             torch_api.after_backward(partial(self._end_backward, step))
         return step.backward
+
+    def _is_checked(self, number: int, name: str) -> bool:
+        """Each of a step's passes may have a loss of its own, and so has its own turns."""
+        times = self._times_reached[number, name]
+        return times in _FIRST_CHECKS or times % _CHECK_INTERVAL == 0
 
     def _on_recompute(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Take an input from a checkpoint's second run, which may stop before the layer returns."""
@@ -313,8 +325,9 @@ class SampleNorms(Kind):
         step.recomputed[key] += 1
         call = calls[step.recomputed[key] - 1] if step.recomputed[key] <= len(calls) else None
         if call and call.is_recomputed and "weight" in call.names:
-            with self._computing(step, [call.names["weight"]]):
-                call.keep(args[0] if args else next(iter(kwargs.values())))
+            with self._computing(step, [call.names["weight"]]), step.kept.in_use():
+                call.keep(x := _first_argument(args, kwargs))
+                step.kept.note(x)
                 if call.gradient is not None:
                     self._add_weight_share(self._backward(step), call)
 
@@ -324,16 +337,16 @@ class SampleNorms(Kind):
             return
         backward = self._backward(step)
         with self._computing(step, list(call.names.values())):
+            step.kept.note(gradient)
             gradient = gradient.detach().movedim(call.axis, 0)
             if backward.batch_size is None:
                 backward.batch_size = len(gradient)
                 backward.scale = self._scale.of_backward(gradient)
             if len(gradient) != backward.batch_size:
-                raise UnstorableError(_NO_BATCH_AXIS)
+                raise UnstorableError(NO_BATCH_AXIS)
             if name := call.names.get("bias"):
                 backward.shares[name].append(call.type.bias(call.module, gradient))
-                if backward.check:
-                    backward.check.allow_rounding(name, gradient, None)
+                backward.check.allow_rounding(name, gradient, None)
             if "weight" in call.names:
                 call.gradient = gradient
                 if call.input is not None:
@@ -350,8 +363,7 @@ class SampleNorms(Kind):
         x = x.movedim(call.axis, 0)
         with _without_autocast(x):
             backward.shares[name].append(call.type.weight(call.module, x, gradient))
-            if backward.check:
-                backward.check.allow_rounding(name, gradient, x if call.type.is_matmul else None)
+            backward.check.allow_rounding(name, gradient, x if call.type.is_matmul else None)
 
     @never_compiled
     def _on_total(self, step: _Step, name: str, gradient: Tensor | None) -> None:
@@ -360,32 +372,43 @@ class SampleNorms(Kind):
             return
         backward = self._backward(step)
         backward.reached[name] = gradient.numel()
-        if name in step.left_out:
-            return
-        with self._computing(step, [name]), _without_autocast(gradient):
-            if backward.check:
+        if graphs.in_inner_grad():  # The pass around it gives the parameter its real gradient.
+            if name in step.run_in_backward:
+                step.left_out.setdefault(name, _SOLVED)
+        elif name not in step.left_out:
+            shares = backward.shares.get(name, ())  # which stay alive while kernels may read them
+            with self._computing(step, [name]), _without_autocast(gradient):
+                step.kept.note(gradient)  # Under DDP, this hook may run on another CUDA stream.
                 backward.check.add(name, gradient.detach())
-            if len(backward.shares.get(name, ())) == step.calls[name] > 0:
-                backward.reduce(name)
+                if len(shares) == step.calls[name] > 0:
+                    with step.kept.in_use():
+                        backward.reduce(name)
 
     @never_compiled
     def _end_backward(self, step: _Step) -> None:
         backward, step.backward = step.backward, None
         if not backward or not backward.reached:  # It was for other tensors, as in a penalty.
             return
-        for name in backward.reached:
-            if name in backward.shares and name not in step.left_out:
-                with self._computing(step, [name]), _without_autocast(*step.watched.values()):
-                    backward.reduce(name)
-            if name in step.left_out or name not in backward.squares:
-                backward.squares.pop(name, None)
-                self._note_problem(name, _LEFT_OUT, step.left_out.get(name) or self._why_not(name))
-        with self._computing(step, list(backward.squares)):
+        if refusal := self._rows.refusal:
+            step.left_out.update(dict.fromkeys(backward.reached, refusal))
+        with self._computing(step, list(backward.reached)), step.kept.in_use():
+            for name in backward.reached:
+                self._finish(step, backward, name)
             self._record(step, backward)
-            if backward.check and (names := list(backward.squares)):
-                self._checks.append((names, self._sink.download(backward.check.excesses(names))))
-        self._passes += 1
-        step.backward_count += 1
+            if names := [name for name in backward.squares if backward.check.wants(name)]:
+                self._problems.note_where(_OTHER_USES, names, backward.check.excesses(names))
+        self._times_reached.update((step.passes, name) for name in backward.reached)
+        step.recorded_passes += 1
+
+    def _finish(self, step: _Step, backward: BackwardPass, name: str) -> None:
+        """Compute the norms of a parameter that still has shares, or say why it has none."""
+        if name in backward.shares and name not in step.left_out:
+            with self._computing(step, [name]), _without_autocast(*step.watched.values()):
+                backward.reduce(name)
+        if name in step.left_out or name not in backward.squares:
+            backward.squares.pop(name, None)
+            reason = step.left_out.get(name) or self._why_not(name)
+            self._problems.note(Problem(LEFT_OUT, reason), [name])
 
     def _why_not(self, name: str) -> str:
         known = (layer_type(module) for module, own in self._owners.items() if name in own.values())
@@ -394,7 +417,11 @@ class SampleNorms(Kind):
     def _record(self, step: _Step, backward: BackwardPass) -> None:
         for kind, name, rule, parameters in step.selected.streams:
             if (norms := backward.norms(parameters)) is not None:
-                self._router.route(kind, name, rule).record(norms, 0, step.backward_count)
+                self._router.route(kind, name, rule).record(norms, 0, step.recorded_passes)
+
+
+def _first_argument(args: Any, kwargs: Any) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
 
 
 @contextmanager

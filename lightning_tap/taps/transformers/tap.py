@@ -10,15 +10,16 @@ from typing import Any
 
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.signals import signals_held
-from lightning_tap._compat.transformers_api import calling_trainer
+from lightning_tap._compat.transformers_api import PREPARE_INPUTS, calling_trainer
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
-from lightning_tap.errors import warn
+from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import Position
 from lightning_tap.taps.callback import TrainerTap, was_requeued
 from lightning_tap.taps.recording import Recording
+from lightning_tap.taps.transformers.collated import CollatedBatch
 from lightning_tap.write.ranks import Ranks
 
 try:
@@ -28,6 +29,10 @@ except ModuleNotFoundError as error:
     raise
 
 _PRINTERS = ("PrinterCallback", "ProgressCallback", "NotebookProgressCallback")
+_DROPS_COLUMNS = (
+    "The Trainer drops each column that the model's forward doesn't name: to keep the ids, set "
+    "remove_unused_columns=False in its arguments"
+)
 
 
 @dataclass
@@ -60,11 +65,13 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         >>> transformers.Trainer(model, args, train_dataset=data, callbacks=[tap]).train()
     """
 
-    _NOT_COPIED = (*TrainerTap._NOT_COPIED, "_trainer", "_patches", "_evaluation")
+    _NOT_COPIED = (*TrainerTap._NOT_COPIED, "_trainer", "_patches", "_evaluation", "_collated")
 
     _trainer: Any = None
     _patches: UndoStack | None = None
     _evaluation: _LoopPosition | None = None
+    _collated: CollatedBatch | None = None
+    """The step's batch, until the Trainer has prepared it for the model."""
     _epoch = 0
     _window_start = (-1, 0)
     """The `global_step` of the latest accumulation window, and the number of its first step."""
@@ -77,6 +84,7 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._around_train,
             "training_step": self._around_training_step,
+            PREPARE_INPUTS: self._around_prepare_inputs,
             "compute_loss": self._around_compute_loss,
             "evaluate": partial(self._around_pass, "val"),
             "predict": partial(self._around_pass, "predict"),
@@ -242,14 +250,32 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         session.begin_step(where.stage, position, where.batch)
         where.batch += 1
         self._has_loss = False
-        session.before_forward(batch)
-        result = run()
+        try:
+            session.before_forward(batch, inputs_follow=True)
+        except ConfigError as error:
+            if "no such path" in str(error) and self._trainer.args.remove_unused_columns:
+                raise ConfigError(f"{error}. {_DROPS_COLUMNS}") from None
+            raise
+        self._collated = CollatedBatch(batch, self._settings.sample_id)
+        try:
+            result = run()
+        finally:
+            unprepared, self._collated = self._collated, None
+        if unprepared:  # a subclass may do without preparing
+            session.on_inputs(batch, has_same_rows=True)
         loss = result[0] if isinstance(result, tuple) else result
         if not self._has_loss and loss is not None:  # a subclass may do without compute_loss
             session.record_loss(loss)
         self._has_loss = True
         session.watch_layers(False)  # other callbacks may run the model before the step ends
         return result
+
+    def _around_prepare_inputs(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        collated, self._collated = self._collated, None
+        inputs = prepare(*args, **kwargs)
+        if collated and self._recording:
+            self._recording.session.on_inputs(inputs, collated.has_same_rows(inputs))
+        return inputs
 
     def _around_compute_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = compute(*args, **kwargs)
