@@ -61,6 +61,7 @@ nav:
       - Recording: recording.md
       - Hugging Face: huggingface.md
       - Reading: reading.md
+      - The viewer: viewer.md
       - The report: report.md
       - Debugging: debugging.md
       - Curves and loss spikes: curves.md

@@ -12,7 +12,7 @@ from lightning_tap.comparison.result import Comparison
 from lightning_tap.comparison.walk import compare_runs
 from lightning_tap.config.arguments import several
 from lightning_tap.config.values import StageName
-from lightning_tap.errors import ConfigError, require_torch, warn
+from lightning_tap.errors import ConfigError, require_extra, require_torch, warn
 from lightning_tap.read import structures
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.stream import Stream
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
     from tensordict import TensorDict
+
+    from lightning_tap.viewer.server import Viewer
 
 PlotName = Literal[
     "loss",
@@ -400,6 +402,31 @@ class Run:
         if findings.errors:
             warn(f"The report leaves out what can't be read: {findings.errors[0]}")
         return findings.path
+
+    def view(self, port: int = 0) -> "Viewer":
+        """Serve an interactive page for this run, in the background. A notebook displays it.
+
+        The page follows the run while it is written. It is served on 127.0.0.1 alone, and only
+        under the secret path in its URL.
+
+        Args:
+            port: The port to listen on. By default, any that is free.
+
+        Returns:
+            The viewer, with its `url`. It runs until its `close()` is called, or Python exits.
+
+        Raises:
+            TapError: The extra `view` is not installed.
+            ConfigError: The port is in use.
+
+        Examples:
+            >>> viewer = run.view()
+            >>> viewer.close()
+        """
+        require_extra("The viewer", "bokeh", "view")
+        from lightning_tap.viewer.server import Viewer
+
+        return Viewer(self._reader, port)
 
     def copy(
         self,

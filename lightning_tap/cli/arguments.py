@@ -81,6 +81,10 @@ def parser() -> argparse.ArgumentParser:
         help="where to look for dead units: by default the last axis, or axis 1 of four or more",
     )
 
+    option = add(commands.view, "demo.zarr", "run", "--attempt")
+    option("--port", type=int, default=0, metavar="N", help="by default, any free port")
+    option("--no-browser", action="store_true", help="only print the URL, as for use over SSH")
+
     option = add(commands.explain, "run.zarr --step 120", "run", "--attempt", "--json")
     option("--step", type=int, metavar="N", help="by default, each trigger of the flight recorder")
     option("--stage", default="train", choices=STAGES, help="the stage of that step (train)")

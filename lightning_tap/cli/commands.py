@@ -110,6 +110,22 @@ def report(arguments: Namespace) -> int:
     return _status(found.errors)
 
 
+def view(arguments: Namespace) -> int:
+    """Explore a run in the browser.
+
+    The page leads from the loss and the heat maps to a layer, a tensor and a single unit, and
+    follows a run that is being written. It is served on 127.0.0.1 until you press Ctrl-C, and only
+    under the secret path in the URL that is printed.
+    """
+    with open_run(arguments.run, attempt=arguments.attempt).view(arguments.port) as viewer:
+        print(viewer.url, flush=True)
+        print("Press Ctrl-C to stop the viewer.", file=sys.stderr)
+        if not arguments.no_browser:
+            viewer.open_browser()
+        viewer.wait()
+    return 0
+
+
 def explain(arguments: Namespace) -> int:
     """Find the samples and the layers behind a loss spike.
 

@@ -32,7 +32,7 @@ _LABEL_STYLE = f"""
   height: {_ROW}px; margin: 0 !important; padding: 0 5px; border: 0; box-shadow: none;
   font: 11px/{_ROW}px monospace; text-align: right; direction: rtl; overflow: hidden;
   text-overflow: ellipsis }}
-.bk-btn::before, .bk-btn::after {{ content: "\\200e" }}
+.bk-btn::before, .bk-btn::after {{ content: "\\200e" / "" }}
 .bk-btn-group.bk-vertical > .bk-active {{ background: #fde3d8; font-weight: bold }}
 """
 
