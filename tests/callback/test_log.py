@@ -67,7 +67,7 @@ def test_a_recorder_takes_a_function_and_an_error_loses_no_finished_step(path):
             raise ZeroDivisionError
     start = "tap/train/output/self"
     assert logged == [
-        (step, {f"{start}/max.0": step, f"{start}/max.1": 4, f"{start}@call1/max.0": 5})
+        (step, {f"{start}/max.0": step, f"{start}/max.1": 4, f"{start}/call1/max.0": 5})
         for step in range(2)
     ]
 
