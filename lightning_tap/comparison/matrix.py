@@ -76,7 +76,7 @@ class JoinedTensor:
     def of(cls, records: Records, is_pooled: bool) -> "JoinedTensor":
         """Join the records. If `is_pooled`, the result is what one process would have recorded."""
         info, dtype = records.part(0).info, records.part(0).data.dtype
-        if info.layout == "replica" and not info.shard:
+        if info.layout == "replica" and not (info.shard or info.group):
             records = records[:1]
         shapes, read = records.shapes(), _reader(records)
         has_batch_axis = info.layout == "batch" and (info.folded or not info.reduce)

@@ -49,6 +49,8 @@ class RecordPair:
         has_samples = ours.part(0).info.layout == theirs.part(0).info.layout == "batch"
         self._order = order if has_samples and self._stream.kind != "rng" else None
         self._records = _same_ranks(ours, theirs, ranks) if has_samples else (ours, theirs)
+        if ranks[0] != ranks[1]:
+            self._records = self._records[0].without_copies(), self._records[1].without_copies()
         self._is_pooled = ranks[0] != ranks[1] or self._order is not None
         self._values: tuple[Matrix, Matrix] | None = None
 
@@ -137,6 +139,9 @@ class RecordPair:
 
     def _mismatch(self, a: tuple[Any, ...], b: tuple[Any, ...], is_masked: bool) -> Exception:
         detail = f"{a} in A and {b} in B" + (", without the padding" if is_masked else "")
+        has_groups = any(len(each) > 1 and each.part(0).info.group for each in self._records)
+        if self._ranks[0] != self._ranks[1] and has_groups:
+            return LayoutError(detail)
         if self._ranks[0] != self._ranks[1] and self._records[0].part(0).info.layout == "batch":
             # More ranks give more copies of a tensor that has no samples, more statistics, and
             # batches that are each padded to a length of their own.
@@ -175,7 +180,7 @@ def _same_ranks(ours: Records, theirs: Records, world_sizes: list[int]) -> tuple
 def _json_value(records: Records, is_pooled: bool) -> Any:
     each = [tagged.loads(records.array(n).tobytes()) for n in range(len(records))]
     if records.part(0).info.layout == "replica":
-        return each[0]
+        return each if len(each) > 1 and records.part(0).info.group else each[0]
     if all(isinstance(value, list | tuple) for value in each):
         return [item for value in each for item in value]
     if len(each) == 1 or (is_pooled and all(value == each[0] for value in each)):

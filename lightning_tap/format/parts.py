@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from crc32c import crc32c
@@ -10,7 +10,7 @@ from crc32c import crc32c
 from lightning_tap.format.chunks import Grid
 from lightning_tap.format.shards import REQUIREMENT, ShardGrid
 
-KNOWN_REQUIREMENTS = frozenset({"json", "shard", REQUIREMENT})
+KNOWN_REQUIREMENTS = frozenset({"json", "shard", "group", REQUIREMENT})
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,19 @@ class Shard:
 
     global_shape: tuple[int, ...]
     offset: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks whose records have one name, but are neither different batches nor known copies.
+
+    With an `axis`, they are consecutive slices of one tensor. Otherwise they make one value only if
+    they turn out to be equal.
+    """
+
+    first_rank: int
+    size: int
+    axis: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,10 +46,12 @@ class PartInfo:
     shard: Shard | None = None
     reduce: str | None = None
     fields: tuple[str, ...] = ()
+    group: Group | None = None
 
     def attributes(self, shards: ShardGrid | None = None) -> dict[str, Any]:
         """Return the attributes of the part's group, given the shards of its `data`."""
         needs = {"json": self.torch_dtype is None, "shard": self.shard, REQUIREMENT: shards}
+        needs["group"] = self.group
         attributes: dict[str, Any] = {
             "rank": self.rank,
             "attempt": self.attempt,
@@ -51,6 +66,8 @@ class PartInfo:
             attributes["reduce"] = self.reduce
         if self.fields:
             attributes["fields"] = self.fields
+        if self.group:
+            attributes["group"] = asdict(self.group)
         return attributes
 
     @classmethod
@@ -61,7 +78,9 @@ class PartInfo:
             shard = Shard(tuple(given["global_shape"]), tuple(given["offset"]))
         keys = ("rank", "attempt", "torch_dtype", "layout", "folded")
         reduce, fields = given.get("reduce"), tuple(given.get("fields", ()))
-        return cls(**{key: given[key] for key in keys}, shard=shard, reduce=reduce, fields=fields)
+        group = Group(**given["group"]) if "group" in given else None
+        required = {key: given[key] for key in keys}
+        return cls(**required, shard=shard, reduce=reduce, fields=fields, group=group)
 
     def digest(self, path: str, data_type: str, grid: Grid, shards: ShardGrid | None = None) -> int:
         """Checksum all that gives the part's bytes their meaning."""

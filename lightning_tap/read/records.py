@@ -1,7 +1,8 @@
 """A stream's records in one table, and their values."""
 
+import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -154,11 +155,13 @@ class Records:
         info = self.part(0).info
         if info.shard:
             return self._sharded_tensor().read()
-        if len(self) == 1 or info.layout == "replica":
+        if info.group and info.group.axis is not None:
+            return np.concatenate([each._slices_joined() for each in self._by_group()])
+        if len(self) == 1 or (info.layout == "replica" and not info.group):
             return self.array(0)
-        shapes = self.shapes()
-        has_batch_axis = info.folded or not (info.reduce or self.part(0).stream.kind == "rng")
-        is_stacked = not (shapes[0] and has_batch_axis)
+        if self.needs_equal_ranks and len(copies := self.one_of_each_group()) < len(self):
+            return copies.joined()
+        shapes, is_stacked = self.shapes(), self._is_stacked
         if len({(len(shape), shape if is_stacked else shape[1:]) for shape in shapes}) > 1:
             raise TapError(
                 f"{self.name} has the shapes {shapes} on its ranks at step {self.step_column[0]}, "
@@ -174,6 +177,79 @@ class Records:
         if is_stacked:
             return flat.reshape(len(self), *shapes[0])
         return flat.reshape(sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    @property
+    def needs_equal_ranks(self) -> bool:
+        """Whether the ranks of a group give one value together, and not an entry each."""
+        info = self.part(0).info
+        is_listed = info.layout == "batch" and info.torch_dtype and self._is_stacked
+        return bool(info.group) and not (info.shard or is_listed)
+
+    def without_copies(self, content: Callable[[int], Hashable] | None = None) -> "Records":
+        """Drop the records of one tensor that equal a lower rank's in the same group.
+
+        `content` gives what to compare of a record. By default, that is its stored bytes.
+        """
+        first: dict[Hashable, int] = {}
+        for index in range(len(self)):
+            group = self.part(index).info.group
+            may_be_copy = group and group.axis is None
+            first.setdefault(
+                (group, (content or self._digest)(index)) if may_be_copy else index, index
+            )
+        return self[list(first.values())]
+
+    def one_of_each_group(self, content: Callable[[int], Hashable] | None = None) -> "Records":
+        """As `without_copies`, but raise if the ranks of a group differ."""
+        distinct = self.without_copies(content)
+        for each in distinct._by_group():
+            if len(each) > 1:
+                raise TapError(
+                    f"{self.name} differs between the ranks {each.table['rank'].tolist()} at step "
+                    f"{self.step_column[0]}, as under tensor or pipeline parallelism, and how they "
+                    "fit together is unknown: read one at a time, with rank="
+                )
+        return distinct
+
+    def refuse_rows_of_groups(self) -> None:
+        """Raise if laying the records end to end would take a group's ranks for batches."""
+        if not (len(self) and any(part.info.group for part in self.parts)):
+            return
+        groups = [part.info.group for part in self.parts]
+        labels = np.array([group.first_rank if group else -1 for group in groups])[self.owners]
+        keys = np.column_stack([labels, *(self.table[key] for key in ("step", "call", "repeat"))])
+        keys = keys[labels >= 0]
+        if self.needs_equal_ranks and len(np.unique(keys, axis=0)) < len(keys):
+            raise TapError(
+                f"{self.name} has records of several ranks that are not separate batches, so they "
+                "don't make one array of rows: use read(step), or choose ranks, as in "
+                f"stream.select(rank={np.unique(keys[:, 0]).tolist()})"
+            )
+
+    @property
+    def _is_stacked(self) -> bool:
+        info = self.part(0).info
+        has_batch_axis = info.folded or not (info.reduce or self.part(0).stream.kind == "rng")
+        return not (self.shape(0) and has_batch_axis)
+
+    def _digest(self, index: int) -> Hashable:
+        dtype = self.part(index).info.torch_dtype
+        return dtype, self.shape(index), hashlib.sha256(self.array(index).tobytes()).digest()
+
+    def _by_group(self) -> list["Records"]:
+        members: dict[Hashable, list[int]] = {}
+        for index in range(len(self)):
+            members.setdefault(self.part(index).info.group or index, []).append(index)
+        return [self[indexes] for indexes in members.values()]
+
+    def _slices_joined(self) -> NDArray[Any]:
+        group = self.part(0).info.group
+        if not group or len(self) < group.size:
+            raise TapError(
+                f"{self.name} is split over a group of ranks, and at step {self.step_column[0]} "
+                f"only {self.table['rank'].tolist()} are there: read their slices, with rank="
+            )
+        return np.concatenate([self.array(index) for index in range(len(self))], group.axis)
 
     def gather_shards(
         self, rows: Ints, key: Sequence[Indices], out: NDArray[Any], targets: Ints

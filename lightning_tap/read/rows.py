@@ -127,6 +127,7 @@ class Rows:
         if any(part.info.torch_dtype is None for part in parts):
             raise TapError(f"{records.name} holds values that are not arrays: use read(step)")
         load_each(parts, "data")
+        records.refuse_rows_of_groups()
         self.source = records
         # A replicated tensor comes once, and a sharded one assembled.
         shown = np.array([part.info.layout == "batch" for part in parts], bool)[records.owners]

@@ -1,7 +1,9 @@
 """`Stream`: the records of one name."""
 
+import hashlib
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from lightning_tap.errors import (
     require_extra,
     require_torch,
 )
+from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.read import html, lazy
 from lightning_tap.read.decoding import decode
@@ -288,7 +291,8 @@ class Stream:
         found = self._records.at(step)
         if not len(found):
             raise no_such_step(self.name, step, self.steps, self._records.withheld_steps)
-        replicated = found.part(0).info.layout == "replica"
+        info = found.part(0).info
+        replicated = info.layout == "replica" and not info.group
         wanted = {"rank": None if replicated else rank, "call": call, "repeat": repeat}
         for column, value in wanted.items():
             there = sorted(set(found.table[column].tolist()))
@@ -312,15 +316,31 @@ class Stream:
         if info.torch_dtype:
             array = found.joined() if rank is None else found.array(0)
             return DTYPES[info.torch_dtype].to_tensor(array) if as_torch else array
+        if len(found) > 1 and found.needs_equal_ranks:
+            found = found.one_of_each_group(partial(self._digest, found))
         if len(found) == 1 or info.layout == "replica":
             return self._json(found, 0, as_torch, keep_arrays)
         each = [self._json(found, index, as_torch, keep_arrays) for index in range(len(found))]
         is_batch = all(isinstance(value, list | tuple) for value in each)
         return [item for value in each for item in value] if is_batch else each
 
-    def _json(self, found: Records, index: int, as_torch: bool, keep_arrays: bool) -> Any:
+    def _digest(self, found: Records, index: int) -> bytes:
+        """Sum up a value that is not a tensor, with the arrays that it refers to."""
+
+        def of_array(array: Any, _: object) -> object:
+            array = np.asarray(array)
+            data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+            return [str(array.dtype), array.shape, hashlib.sha256(data).hexdigest()]
+
+        return tagged.dumps(self._json(found, index, False, False), of_array)
+
+    def _json(
+        self, found: Records, index: int, as_torch: bool, keep_arrays: bool, rank: int | None = None
+    ) -> Any:
+        """Decode a record. Where each rank has its own parameter, `rank` says whose to put in."""
         row = found.table[index]
         own_rank = int(row["rank"]) if found.part(index).info.layout == "batch" else None
+        state_rank = int(row["rank"]) if rank is None else rank
         values: dict[str, Any] = {}  # tied tensors come as one
 
         def record(name: str) -> Any:
@@ -328,9 +348,10 @@ class Stream:
                 return None
             if name not in values:
                 other = sibling(self, name)
-                rank = own_rank if other._records.parts[0].info.layout == "batch" else None
-                records = other._find(int(row["step"]), rank, int(row["call"]), int(row["repeat"]))
-                values[name] = other._value(records, rank, as_torch, keep_arrays)
+                step = int(row["step"])
+                whose = {"batch": own_rank, "replica": state_rank}.get(layout_at(other, step))
+                records = other._find(step, whose, int(row["call"]), int(row["repeat"]))
+                values[name] = other._value(records, whose, as_torch, keep_arrays)
             return values[name]
 
         return decode(found.array(index).tobytes(), record, as_torch, keep_arrays)
@@ -345,6 +366,23 @@ def value_with_arrays(stream: Stream, step: int, rank: int | None = None) -> Any
 def records_of(stream: Stream) -> Records:
     """Return the records that a stream has selected."""
     return stream._records
+
+
+def state_from(structure: Stream, record: Records, rank: int) -> Any:
+    """As `value_with_arrays` for a state's structure, with one rank's own parameters put in."""
+    require_torch("Reading tensors")
+    return structure._json(record, 0, True, True, rank)
+
+
+def records_at(stream: Stream, step: int, rank: int | None) -> Records:
+    """Return the records that `read` would make its result of."""
+    return stream._find(step, rank, None, None)
+
+
+def layout_at(stream: Stream, step: int) -> str:
+    """Say how the ranks' records of a step relate. A resumed job may have other ranks."""
+    records = stream._records.at(step)
+    return records.part(0).info.layout if len(records) else ""
 
 
 def sibling(stream: Stream, name: str) -> Stream:

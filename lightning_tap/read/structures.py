@@ -8,9 +8,19 @@ from lightning_tap.format import tagged
 from lightning_tap.format.names import STATE_METADATA
 from lightning_tap.read.decoding import as_numpy
 from lightning_tap.read.reader import RunReader
-from lightning_tap.read.stream import Stream, no_such_step, records_of, value_with_arrays
+from lightning_tap.read.records import Records
+from lightning_tap.read.stream import (
+    Stream,
+    layout_at,
+    no_such_step,
+    records_at,
+    records_of,
+    state_from,
+    value_with_arrays,
+)
 
 _GONE = "was removed from the run, or not copied to it"
+_STATE_FOLDERS = ("train/state_dict/", "train/optimizer/")
 
 
 def structure_at(reader: RunReader, kind: str, stage: str, step: int) -> Stream:
@@ -24,12 +34,29 @@ def structure_at(reader: RunReader, kind: str, stage: str, step: int) -> Stream:
     raise no_such_step(f"the {kind}", step, steps, reader.withheld_steps(stage))
 
 
-def state_dict(reader: RunReader, step: int, stage: str = "train") -> dict[str, Any]:
+def rank_if_it_has_state(reader: RunReader, rank: int) -> int | None:
+    """Return a rank, or None if it has stored nothing of the model's or the optimizers' state."""
+    paths = (path for ranks in reader.view.markers for m in ranks[rank:][:1] for path in m.parts)
+    return rank if any(path.startswith(_STATE_FOLDERS) for path in paths) else None
+
+
+def _of_one_rank(structure: Stream, step: int, rank: int | None) -> tuple[Records, int]:
+    """Choose whose state to rebuild. By default, the ranks must have one model between them."""
+    records = records_of(structure).at(step)
+    if rank is None and len(records) > 1:
+        structure.read(step)  # raises if they differ
+    rank = int(records.table["rank"][0]) if rank is None else rank
+    return records_at(structure, step, rank) if records.part(0).info.group else records, rank
+
+
+def state_dict(
+    reader: RunReader, step: int, stage: str = "train", rank: int | None = None
+) -> dict[str, Any]:
     """Rebuild the model's `state_dict`."""
     structure = structure_at(reader, "state_dict", stage, step)
-    state = dict(value_with_arrays(structure, step))
+    records, rank = _of_one_rank(structure, step, rank)
+    state = dict(state_from(structure, records, rank))
     if reader.view.removed and state:
-        records = records_of(structure).at(step)
         for key, reference in tagged.loads(records.array(0).tobytes()).items():
             if records.refers_to_removed(0, reference.stream):
                 del state[key]
@@ -44,7 +71,7 @@ def state_dict(reader: RunReader, step: int, stage: str = "train") -> dict[str, 
             )
     for stream in reader.structures(STATE_METADATA, stage):
         if len(records_of(stream).at(step)):
-            return with_metadata(state, value_with_arrays(stream, step))
+            return with_metadata(state, state_from(stream, *_of_one_rank(stream, step, rank)))
     return state
 
 
@@ -58,9 +85,12 @@ def batch(
     return value_with_arrays(stream, step, rank) if numpy else stream.tensor(step, rank)
 
 
-def optimizer_state(reader: RunReader, step: int, number: int) -> dict[str, Any]:
+def optimizer_state(
+    reader: RunReader, step: int, number: int, rank: int | None = None
+) -> dict[str, Any]:
     """Rebuild one optimizer's `state_dict`."""
-    optimizers = _optimizer_references(reader, step)["optimizers"]
+    references, rank = _optimizer_references(reader, step, rank)
+    optimizers = references["optimizers"]
     if number not in range(len(optimizers)):
         raise NotRecordedError(f"optimizer={number!r}: write one from 0 to {len(optimizers) - 1}")
     if not optimizers[number]["complete"]:
@@ -68,32 +98,33 @@ def optimizer_state(reader: RunReader, step: int, number: int) -> dict[str, Any]
             f"only part of the optimizer's state is recorded at step {step}: read its streams, "
             "or record 'optimizer' with layers: self and no exclude"
         )
-    return dict(_resolve(reader, optimizers[number]["state_dict"], step))
+    return dict(_resolve(reader, optimizers[number]["state_dict"], step, rank))
 
 
-def state_beside_optimizer(reader: RunReader, key: str, step: int) -> Any:
+def state_beside_optimizer(reader: RunReader, key: str, step: int, rank: int | None = None) -> Any:
     """Return the state of the "schedulers" or of the "scaler"."""
-    references = _optimizer_references(reader, step)
+    references, rank = _optimizer_references(reader, step, rank)
     if not references.get(key):
         raise NotRecordedError(
             f"step {step} has no state of the {key}: record 'optimizer' with layers: self, "
             f"and give a Recorder {key}="
         )
-    return _resolve(reader, references[key], step)
+    return _resolve(reader, references[key], step, rank)
 
 
-def _optimizer_references(reader: RunReader, step: int) -> Any:
-    records = records_of(structure_at(reader, "optimizer", "train", step))
-    return tagged.loads(records.at(step).array(0).tobytes(), array=lambda array: array)
+def _optimizer_references(reader: RunReader, step: int, rank: int | None) -> tuple[Any, int]:
+    records, rank = _of_one_rank(structure_at(reader, "optimizer", "train", step), step, rank)
+    return tagged.loads(records.array(0).tobytes(), array=lambda array: array), rank
 
 
-def _resolve(reader: RunReader, tree: Any, step: int) -> Any:
+def _resolve(reader: RunReader, tree: Any, step: int, rank: int) -> Any:
     if isinstance(tree, tagged.Array):
-        return as_numpy(_resolve(reader, tree.data, step))
+        return as_numpy(_resolve(reader, tree.data, step, rank))
     if isinstance(tree, tagged.Reference):
         if tree.stream in reader.view.removed and not (
             tree.stream in reader and len(reader.records(tree.stream).at(step))
         ):
             raise NotRecordedError(f"the optimizer's state needs {tree.stream}, which {_GONE}")
-        return value_with_arrays(reader[tree.stream], step)
-    return {key: _resolve(reader, branch, step) for key, branch in tree.items()}
+        stream = reader[tree.stream]
+        return value_with_arrays(stream, step, None if layout_at(stream, step) == "shard" else rank)
+    return {key: _resolve(reader, branch, step, rank) for key, branch in tree.items()}

@@ -66,6 +66,7 @@ def column_of(records: Records, row_axes: int) -> Column:
         raise ConfigError(
             f"{records.name} is sharded, so it has no rows of samples: use read(step)"
         )
+    records.refuse_rows_of_groups()
     for info, index in zip(infos, indexes, strict=True):
         if info.torch_dtype != infos[0].torch_dtype:
             raise TapError(

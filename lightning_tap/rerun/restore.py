@@ -52,17 +52,17 @@ def state_of_step(
     rank: int,
 ) -> "StateLoad":
     """Read a step's state for these objects, and check that it fits them. They don't change yet."""
-    load = StateLoad(reader, step)
+    load, whose = StateLoad(reader, step), structures.rank_if_it_has_state(reader, rank)
     if model is not None:
-        load.add_model(model, structures.state_dict(reader, step))
+        load.add_model(model, structures.state_dict(reader, step, rank=whose))
     for number, each in enumerate(optimizers):
-        load.add_optimizer(each, structures.optimizer_state(reader, step, number))
+        load.add_optimizer(each, structures.optimizer_state(reader, step, number, whose))
     if schedulers:
         load.add_schedulers(
-            schedulers, structures.state_beside_optimizer(reader, "schedulers", step)
+            schedulers, structures.state_beside_optimizer(reader, "schedulers", step, whose)
         )
     if scaler is not None and scaler.is_enabled():
-        load.add_scaler(scaler, structures.state_beside_optimizer(reader, "scaler", step))
+        load.add_scaler(scaler, structures.state_beside_optimizer(reader, "scaler", step, whose))
     for stream in _random_states(reader, rank):
         if len(records_of(stream).at(step)):
             load.generators[stream.name.rpartition("/")[2]] = stream.tensor(step)

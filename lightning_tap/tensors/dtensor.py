@@ -28,7 +28,8 @@ def is_sharded(value: Any) -> bool:
 def is_first_copy(tensor: Any, among: Collection[int] | None) -> bool:
     """Say whether this is the first of the ranks that hold the same piece, as under HSDP."""
     mesh = tensor.device_mesh
-    if any(among is None or replica in among for replica in _lower_replicas(mesh)):
+    lower = [rank for rank in _replicas_outside(mesh) if rank < mesh.get_rank()]
+    if any(among is None or rank in among for rank in lower):
         return False
     if among is None:
         pairs = zip(tensor.placements, mesh.get_coordinate() or (), strict=False)
@@ -44,8 +45,23 @@ def is_whole(tensor: Any, among: Collection[int]) -> bool:
     return all(not set(ranks).isdisjoint(among) for ranks in holders)
 
 
-def _lower_replicas(mesh: Any) -> list[int]:
-    """List the lower ranks of this one's tensor-parallel group, if that doesn't cut the mesh.
+def spans_all_ranks(value: Any) -> bool:
+    """Say whether a value is a DTensor that all ranks hold together, as pieces or as copies."""
+    if not is_dtensor(value):
+        return False
+    mesh = value.device_mesh
+    return bool(mesh.size() * max(1, len(_replicas_outside(mesh))) == dist.get_world_size())
+
+
+def is_cut_in_order(tensor: Any, mesh_axis: int, axis: int) -> bool:
+    """Say whether an axis of the mesh cuts one of the tensor's into blocks, in the ranks' order."""
+    placement, ranks = tensor.placements[mesh_axis], tensor.device_mesh.mesh
+    is_rising = bool((ranks.diff(dim=mesh_axis) > 0).all())
+    return type(placement).__name__ == "Shard" and placement.dim % tensor.ndim == axis and is_rising
+
+
+def _replicas_outside(mesh: Any) -> list[int]:
+    """List the ranks of this one's tensor-parallel group, if that doesn't cut the mesh.
 
     What FSDP2 alone has cut under Lightning's two-way mesh is the same on each of them.
     """
@@ -53,8 +69,7 @@ def _lower_replicas(mesh: Any) -> list[int]:
     if root is mesh or _TENSOR_PARALLEL not in (root.mesh_dim_names or ()):
         return []
     group = dist.get_process_group_ranks(root.get_group(_TENSOR_PARALLEL))
-    earlier = [rank for rank in group if rank < mesh.get_rank()]
-    return earlier if earlier and earlier[0] not in mesh.mesh.flatten().tolist() else []
+    return group if len(set(group).intersection(mesh.mesh.flatten().tolist())) == 1 else []
 
 
 def _holders(mesh: Any, placements: Sequence[Any]) -> list[list[int]]:

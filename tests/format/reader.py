@@ -28,7 +28,7 @@ COLUMNS = "step call repeat start stop order epoch batch_idx dataloader_idx glob
 MARKER = ("run_id", "attempt", "rank", "state", "steps", "partial", "parts")
 MARKER += ("triggers", "loss_is_scaled")
 PART = ("rank", "attempt", "torch_dtype", "folded", "layout", "global_shape", "offset")
-PART += ("reduce", "fields", "requires")
+PART += ("reduce", "fields", "requires", "group")
 
 
 class Reader:
@@ -61,7 +61,7 @@ class Reader:
             if marker["attempt"] < self.removed.get(name, 0):
                 continue
             part, limit = self.group[path], self._limit(marker["attempt"], stage)
-            assert set(part.attrs["requires"]) <= {"json", "shard", "sharding_indexed"}
+            assert set(part.attrs["requires"]) <= {"json", "shard", "sharding_indexed", "group"}
             for row in rows_of(part, entry[0]):
                 if row["step"] <= limit:
                     ranks = self.streams[name][row["step"], row["call"], row["repeat"]]
@@ -93,10 +93,14 @@ class Reader:
                 ends = zip(record.part.attrs["offset"], value.shape, strict=True)
                 whole[tuple(slice(start, start + length) for start, length in ends)] = value
             return whole
-        if len(values) == 1 or attributes["layout"] == "replica":
-            return values[0]
         whole_rows = not attributes["folded"] and ("reduce" in attributes or "/rng/" in name)
-        return np.stack(values) if whole_rows or not values[0].ndim else np.concatenate(values)
+        is_stacked = attributes["torch_dtype"] and (whole_rows or not values[0].ndim)
+        is_replica = attributes["layout"] == "replica"
+        if rank is None and "group" in attributes and (is_replica or not is_stacked):
+            values = of_groups([record.part.attrs["group"] for record in records], values)
+        if len(values) == 1 or is_replica:
+            return values[0]
+        return np.stack(values) if is_stacked else np.concatenate(values)
 
     def _value(self, record, key):
         part, row, entry = record
@@ -111,6 +115,7 @@ class Reader:
                 return None
             other = next(iter(self.streams[name][key].values())).part
             own = part.attrs["layout"] == other.attrs["layout"] == "batch"
+            own |= other.attrs["layout"] == "replica" and "group" in other.attrs
             return self.read(name, key, part.attrs["rank"] if own else None)
 
         tags = {**TAGS, "$record": referred}
@@ -179,6 +184,23 @@ class Reader:
             ]
             whole[tuple(box)] = chunk.reshape(data.chunks)
         return whole[tuple(map(slice, data.shape))]
+
+
+def of_groups(groups, values):
+    """Make one value of each group's. An AssertionError says that there is none."""
+    joined = []
+    for first in dict.fromkeys(group["first_rank"] for group in groups):
+        (group, *_), members = zip(
+            *(pair for pair in zip(groups, values, strict=True) if pair[0]["first_rank"] == first),
+            strict=True,
+        )
+        if group["axis"] is None:
+            np.testing.assert_equal(members, (members[0],) * len(members))
+            joined.append(members[0])
+        else:
+            assert len(members) == group["size"]
+            joined.append(np.concatenate(members, group["axis"]))
+    return joined
 
 
 def places_of(data):
