@@ -188,20 +188,6 @@ def test_clipping_is_seen_before_it_changes_a_gradient(undo, clip):
     assert set(seen) == {8} and parameter.grad <= 0.5
 
 
-def test_hooks_are_removed_without_their_handles():
-    layer, hook = nn.Linear(1, 1), lambda *_: pytest.fail("the hook ran")
-    optimizer = torch.optim.SGD(layer.parameters())
-    layer.register_forward_pre_hook(hook, with_kwargs=True)
-    layer.register_forward_hook(hook)
-    optimizer.register_step_pre_hook(hook)
-    optimizer.register_step_post_hook(hook)
-    for owner in (layer, optimizer):
-        modules.remove_hook(owner, hook)
-    layer(torch.ones(1))
-    optimizer.step()
-    assert not layer._forward_pre_hooks_with_kwargs
-
-
 def test_the_tables_of_modules_and_of_pytree():
     layer = nn.Linear(1, 1, bias=False)
     model = nn.Sequential(layer, layer)

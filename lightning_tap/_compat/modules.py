@@ -6,12 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from lightning_tap._compat import needed_for
-
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 FSDP1_MARKS = frozenset({"_fsdp_flattened", "_is_flat_param"})
 """Attributes that FSDP1 gives to parameters."""
@@ -42,19 +38,6 @@ def is_torchscript(module: nn.Module) -> bool:
     """Say whether a module is TorchScript, also if this torch no longer has that class."""
     script = sys.modules.get("torch.jit._script")
     return isinstance(module, getattr(script, "ScriptModule", ()))
-
-
-@needed_for("Removing hooks")
-def remove_hook(owner: nn.Module | Optimizer, hook: object) -> None:
-    """Remove a forward or step hook without its handle, which an interrupt may have lost."""
-    table_names = _MODULE_HOOKS if isinstance(owner, nn.Module) else _OPTIMIZER_HOOKS
-    for name in table_names:
-        table = getattr(owner, name)
-        for key in [key for key, other in table.items() if other == hook]:
-            if isinstance(owner, nn.Module):
-                owner._forward_pre_hooks_with_kwargs.pop(key, None)
-                owner._forward_hooks_with_kwargs.pop(key, None)
-            del table[key]
 
 
 @contextmanager

@@ -1,13 +1,16 @@
 """Patching calls for which torch and Lightning offer no hook, hidden from torch.compile."""
 
+import inspect
 import threading
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
 from lightning_tap._compat import needed_for, torch_api
+from lightning_tap._compat.signals import signals_held
 from lightning_tap._compat.undo import UndoStack
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,29 +65,51 @@ class _Patch:
             else:
                 setattr(self._owner, self._name, self._own_value)
 
+    def undo_in(self, state: dict[str, Any]) -> None:
+        """Take the wrapper out of a copy of its owner's attributes."""
+        if state.get(self._name) is self._wrapper:
+            if self._own_value is None:
+                del state[self._name]
+            else:
+                state[self._name] = self._own_value
 
-_patches: dict[tuple[int, str], _Patch] = {}
+
+# Weak, or a Trainer that stays patched could never be freed, nor could its model.
+_patches: WeakValueDictionary[tuple[int, str], _Patch] = WeakValueDictionary()
 _lock = threading.RLock()
 
 
 def patch_method(undo: UndoStack, owner: Any, name: str, around: Around) -> None:
     """Send calls of `owner.name` through `around` until `undo` closes, in any order with others."""
+    _add_user(undo, owner, name, around)
+    # A copy of the object must not get the wrapper, which would call the original's method.
+    if not (inspect.isclass(owner) or inspect.ismodule(owner)):
+        _add_user(undo, owner, "__getstate__", _state_without_wrappers)
+
+
+def _add_user(undo: UndoStack, owner: Any, name: str, around: Around) -> None:
     key, user = (id(owner), name), object()
 
     def remove() -> None:
         with _lock:
-            if patch := _patches.get(key):
-                patch.users.pop(user, None)
-                patch.update()
-                if not patch.users:
-                    del _patches[key]
+            patch.users.pop(user, None)
+            patch.update()
+            if not patch.users:
+                _patches.pop(key, None)
 
-    undo.push(remove)
-    with _lock:
-        if key not in _patches:
-            _patches[key] = _Patch(owner, name)
-        _patches[key].users[user] = around
-        _patches[key].update()
+    with _lock, signals_held():
+        patch = _patches[key] = _patches.get(key) or _Patch(owner, name)
+        undo.push(remove)
+        patch.users[user] = around
+        patch.update()
+
+
+def _state_without_wrappers(get_state: Callable[[], Any]) -> Any:
+    if isinstance(state := get_state(), dict):
+        state = dict(state)
+        for patch in list(_patches.values()):
+            patch.undo_in(state)
+    return state
 
 
 @needed_for("Recording the gradients of activations")

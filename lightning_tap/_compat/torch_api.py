@@ -30,6 +30,8 @@ LOCATIONS = {
     "sparse_indices": ("torch:Tensor._indices", _SPARSE),
     "sparse_values": ("torch:Tensor._values", _SPARSE),
     "make_wrapper_subclass": ("torch:Tensor._make_wrapper_subclass", "Recording this NumPy array"),
+    # As torch.jit.is_tracing, which costs two more Python calls.
+    "is_jit_tracing": ("torch._C:_is_tracing", _LAYERS),
     # The number of the backward pass that this thread is running, or else -1.
     "backward_pass_id": ("torch._C:_current_graph_task_id", _LAYERS),
     "current_node": ("torch._C:_current_autograd_node", _GRADIENTS),

@@ -2,16 +2,15 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from lightning_tap._compat.modules import remove_hook
+from lightning_tap._compat.hidden_hooks import add_hidden_hook
 from lightning_tap._compat.patching import never_compiled
+from lightning_tap._compat.torch_api import is_jit_tracing
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import compiled
 from lightning_tap.capture.activations import Activations
@@ -30,29 +29,12 @@ _MAY_BE_INPUT = (
 )
 
 
-class Hook:
-    """A module hook that is not copied or pickled with its model.
-
-    The copy gets a function of the standard library that takes anything and does nothing. So it
-    records nothing, and loads where lightning-tap is not installed.
-    """
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
-
-    @never_compiled
-    def __call__(self, *args: Any) -> None:
-        self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (nullcontext(), "__exit__")
-
-
-class _InputWatcher(Hook):
+class _InputWatcher:
     """Notes what the containers among a layer's arguments hold, before the layer adds to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.by_thread: dict[int, InputContainers] = {}
+        self.remove = add_hidden_hook(module.register_forward_pre_hook, self, with_kwargs=True)
 
     @never_compiled
     def __call__(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
@@ -67,7 +49,7 @@ def _warn_while_tracing(class_name: str) -> bool:
     return True
 
 
-class _LayerHook(Hook):
+class _LayerHook:
     """Hands a layer's inputs or outputs on. torch.compile traces this, and sees no state change."""
 
     def __init__(
@@ -91,19 +73,19 @@ class _LayerHook(Hook):
         """`last` is the output, or else the keyword arguments."""
         if not is_dynamo_compiling() and type(last) is Tensor:
             if self.watcher:
-                self._stop_watching(module)
-            if self._layer in self._activations.layers:
+                self._stop_watching()
+            if self._layer in self._activations.layers and not is_jit_tracing():
                 self._activations.on_forward(self._layer, "output", _BARE, (last,))
         elif torch.compiler.is_compiling():
             if not compiled.is_exporting():  # an exported program must run without us
                 paths, tensors = _unzip(self._leaves(module, args, last, None))
                 flags = self._wants_gradients, self._sees_inputs
                 compiled.trace_call(self._handle, self._side, paths, tensors, *flags)
-        elif self._layer in self._activations.layers:
+        elif self._layer in self._activations.layers and not is_jit_tracing():
             leaves = self._leaves(module, args, last, self._on_omitted)
             self._activations.on_forward(self._layer, self._side, *_unzip(leaves))
         elif self.watcher:
-            self._results_first(module, nesting.tensors(last))
+            self._results_first(nesting.tensors(last))
 
     def _leaves(
         self, module: nn.Module, args: Any, last: Any, on_omitted: Callable[[str, str], None] | None
@@ -127,27 +109,27 @@ class _LayerHook(Hook):
             if len(leaves) > 1 and _continues_a_mapping(last, leaves, args):
                 _warn_while_tracing(type(module).__name__)
             return leaves
-        if ordered := self._results_first(module, leaves):
+        if ordered := self._results_first(leaves):
             return ordered
         if len(leaves) > 1 and not isinstance(last, tuple) and any(last is arg for arg in args):
             self._activations.warn(self._side, self._layer, f"is of a layer that {_MAY_BE_INPUT}")
         return leaves
 
-    def _results_first(self, module: nn.Module, leaves: Leaves) -> Leaves | None:
+    def _results_first(self, leaves: Leaves) -> Leaves | None:
         """Move the tensors that came in an input container to the end. None if none did."""
         watcher = self.watcher
         before = watcher.by_thread.pop(threading.get_ident(), None) if watcher else None
         if before is None:
             return None
         if (unchanged := before.passed_through(leaves)) is None:
-            self._stop_watching(module)
+            self._stop_watching()
             return None
         return sorted(leaves, key=lambda leaf: leaf[0] in unchanged)
 
-    def _stop_watching(self, module: nn.Module) -> None:
+    def _stop_watching(self) -> None:
         watcher, self.watcher = self.watcher, None
         if watcher:
-            remove_hook(module, watcher)
+            watcher.remove()
 
     def _on_omitted(self, path: str, reason: str) -> None:
         self._activations.warn(self._side, self._layer, f"leaves out {path!r}: {reason}")
@@ -181,13 +163,10 @@ def hook_layer(
     handle = compiled.register(undo, activations, layer)
     if "input" in kinds or "input_grad" in kinds:
         hook = _LayerHook(activations, layer, "input", kinds, handle)
-        undo.push(partial(remove_hook, module, hook))
-        module.register_forward_pre_hook(hook, with_kwargs=True)
+        undo.push(add_hidden_hook(module.register_forward_pre_hook, hook, with_kwargs=True))
     if "output" in kinds or "output_grad" in kinds:
         hook = _LayerHook(activations, layer, "output", kinds, handle)
         if hook.wants_first and not _declared(module, "out_keys"):
-            watcher = hook.watcher = _InputWatcher()
-            undo.push(partial(remove_hook, module, watcher))
-            module.register_forward_pre_hook(watcher, with_kwargs=True)
-        undo.push(partial(remove_hook, module, hook))
-        module.register_forward_hook(hook)
+            hook.watcher = _InputWatcher(module)
+            undo.push(hook.watcher.remove)
+        undo.push(add_hidden_hook(module.register_forward_hook, hook))

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from lightning_tap._compat import grad_scaler
 from lightning_tap._compat.containers import state_metadata
-from lightning_tap._compat.modules import remove_hook
+from lightning_tap._compat.hidden_hooks import add_hidden_hook
+from lightning_tap._compat.patching import never_compiled
 from lightning_tap.capture.coverage import Coverage
-from lightning_tap.capture.hooks import Hook
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.layers import Layers
 from lightning_tap.capture.optimizers import Optimization, OptimizerWatcher, parameters_of
@@ -184,6 +184,7 @@ class States(Kind):
         return entries, lambda found: {key: found[i] for key, i in index_of.items() if i in found}
 
     def _wait_for_lazy_layers(self, rules: Rules, layout: _Layout, missing: set[int]) -> None:
+        @never_compiled
         def record(indices: list[int], module: nn.Module, *_: object) -> None:
             while indices:
                 index = indices.pop(0)
@@ -199,9 +200,8 @@ class States(Kind):
             by_module[self._layers.by_name[key.rpartition(".")[0]]].append(index)
         self._at_step_end.callback(self._record_structure, "state_dict", rules, layout, missing)
         for module, indices in by_module.items():
-            hook = Hook(partial(record, indices))
-            self._at_step_end.callback(remove_hook, module, hook)
-            module.register_forward_pre_hook(hook)
+            hook = partial(record, indices)
+            self._at_step_end.callback(add_hidden_hook(module.register_forward_pre_hook, hook))
 
     def record_gradients(
         self,

@@ -79,7 +79,7 @@ def test_one_tap_serves_train_evaluate_and_predict_in_the_output_folder():
         trainer.evaluate({"a": texts(4), "b": texts(2)})
     trainer.train()
     logits = trainer.predict(texts(2)).predictions
-    run = open_run("out/tap.zarr")
+    run = open_run("out/_tap.zarr")
     assert tap.path == run.path
     assert run["train/output/lm_head"].steps == [0, 2, 4]
     index = run["val/output/lm_head"].index[["step", "dataloader_idx", "batch_idx"]]

@@ -21,12 +21,12 @@ from lightning_tap._compat.autograd import (
     in_backward,
     recomputation,
 )
-from lightning_tap._compat.modules import own_parameters, remove_hook
+from lightning_tap._compat.hidden_hooks import add_hidden_hook
+from lightning_tap._compat.modules import own_parameters
 from lightning_tap._compat.patching import never_compiled
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import graphs
 from lightning_tap.capture.gradients import GradientWatcher
-from lightning_tap.capture.hooks import Hook
 from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.layers import Layers
@@ -77,12 +77,15 @@ _LATE = Problem(
 )
 
 
-class _EagerHook(Hook):
-    """Does nothing inside torch.compile, where it would break the graph."""
+class _EagerHook:
+    """Does nothing inside torch.compile, where it would break the graph, or torch.jit.trace."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
 
     @never_compiled
     def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or torch_api.is_jit_tracing()):
             self._function(*args)
 
 
@@ -151,24 +154,23 @@ class SampleNorms(Kind):
         """Hook each layer that owns a selected parameter, which a tied one has several of."""
         torch_api.require("after_backward", "next_node_number", "view_base", "version")
 
-        def hook(register: Callable[..., object], module: nn.Module, function: Any) -> None:
-            undo.push(partial(remove_hook, module, made := _EagerHook(function)))
-            register(made, with_kwargs=True)
+        def hook(register: Callable[..., Any], function: Any) -> None:
+            undo.push(add_hidden_hook(register, _EagerHook(function), with_kwargs=True))
 
         undo.push(self.end_step)
         graphs.watch_backward(undo, self._gradients.on_backward)
         self._owners = owners_of(self._layers)
         root = self._layers.root
-        hook(root.register_forward_pre_hook, root, self._on_model)
+        hook(root.register_forward_pre_hook, self._on_model)
         for module in select(self._layers, self._owners, self._rules).modules:
-            hook(module.register_forward_pre_hook, module, self._on_recompute)
+            hook(module.register_forward_pre_hook, self._on_recompute)
             # It comes first, since another hook may replace the output.
-            hook(partial(module.register_forward_hook, prepend=True), module, self._on_call)
+            hook(partial(module.register_forward_hook, prepend=True), self._on_call)
         for module in root.modules():
             if isinstance(module, _BATCH_NORMS + _LAZY_BATCH_NORMS):
-                hook(module.register_forward_pre_hook, module, self._on_batch_norm)
+                hook(module.register_forward_pre_hook, self._on_batch_norm)
             elif is_time_first(module):
-                hook(module.register_forward_pre_hook, module, self._on_time_first)
+                hook(module.register_forward_pre_hook, self._on_time_first)
 
     def begin_step(self, step: Step) -> None:
         if not (rules := step.rules.by_kind.get(KIND)):

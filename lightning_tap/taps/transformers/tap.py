@@ -6,6 +6,7 @@ from collections.abc import Callable, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lightning_tap._compat.patching import patch_method
@@ -15,11 +16,12 @@ from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
-from lightning_tap.errors import ConfigError, warn
+from lightning_tap.errors import ConfigError
 from lightning_tap.format.index import Position
 from lightning_tap.taps.callback import TrainerTap, was_requeued
 from lightning_tap.taps.recording import Recording
 from lightning_tap.taps.transformers.collated import CollatedBatch
+from lightning_tap.taps.transformers.hub import refuse_upload
 from lightning_tap.write.ranks import Ranks
 
 try:
@@ -54,11 +56,12 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
     The keywords are the settings of `ActivationTap`, where each is explained.
 
     Args:
-        path: A folder or an fsspec URL. By default `<name>.zarr` in the Trainer's `output_dir`.
+        path: A folder or an fsspec URL. By default `_<name>.zarr` in the Trainer's `output_dir`,
+            which `push_to_hub` leaves out.
         **unknown: Any other key is an error that names the nearest setting.
 
     Raises:
-        ConfigError: A setting is wrong.
+        ConfigError: A setting is wrong. The Trainer raises it if a push would upload the run.
 
     Examples:
         >>> tap = TapCallback("new.zarr", layers="**.mlp", record=["output", "output_grad"])
@@ -91,6 +94,7 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
             "evaluation_loop": self._around_evaluation_loop,
             "prediction_step": self._around_prediction_step,
             "save_model": self._around_save_model,
+            "push_to_hub": self._around_push,
         }
         with signals_held():
             if self._patches:
@@ -145,10 +149,12 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if calling_trainer(transformers.Trainer) is not self._trainer:
-            self._bind()
-            warn(
-                "This evaluation is not recorded, since a tap from add_callback meets its Trainer "
-                "only once that runs: write Trainer(..., callbacks=[tap])"
+            if not self._in_loop:  # or a copy would take the tap from the Trainer that it records
+                self._bind()
+            self._warn_once(
+                "This evaluation is not recorded, since a tap from add_callback, or in a copy of "
+                "a Trainer, meets its Trainer only once that runs: write "
+                "Trainer(..., callbacks=[tap])"
             )
 
     @property
@@ -163,7 +169,13 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         return int(args.max_steps * args.gradient_accumulation_steps)
 
     def _default_path(self) -> str:
-        return f"{str(self._trainer.args.output_dir).rstrip('/')}/{self._settings.name}.zarr"
+        return f"{str(self._trainer.args.output_dir).rstrip('/')}/_{self._settings.name}.zarr"
+
+    def _run_path(self, progress: Progress, ranks: Ranks) -> str:
+        path, args = super()._run_path(progress, ranks), self._trainer.args
+        if args.push_to_hub:
+            refuse_upload(path, args.output_dir)
+        return path
 
     def _begin(self, stages: tuple[str, ...], resumed: Progress | None = None) -> None:
         trainer, rules, ranks = self._trainer, self._settings.rules, Ranks.detect()
@@ -294,6 +306,11 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
                 progress.steps["train"] = first_step
             state.stateful_callbacks[self._state_key] = progress.as_dict()
         return save(*args, **kwargs)
+
+    def _around_push(self, push: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.path and Path(self.path).exists():
+            refuse_upload(self.path, self._trainer.args.output_dir)
+        return push(*args, **kwargs)
 
     def _log(self, metrics: dict[str, float], global_step: int) -> None:
         # Not through Trainer.log, which would cancel the Trainer's own logging of this step.
