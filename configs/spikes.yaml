@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # Finds the samples and the layers behind a loss spike: train, then run `lightning-tap explain run.zarr`.
+# Gradient norms mostly follow a text's length, so also call tap.save("sample_loss", losses).
 #     ActivationTap.from_yaml("configs/spikes.yaml")
 path: run.zarr
 sample_id: idx         # the path in the batch that holds each sample's id: a key, or 2 in a tuple
@@ -7,6 +8,7 @@ rules:
   - layers: "**"
     record: [output, output_grad]
     reduce: moments    # add log: true to watch these in TensorBoard or W&B
+    # mask: attention_mask   # for padded batches: the path of their mask
   - layers: "**"       # "type:LayerNorm" costs far less, and often ranks the samples as well
     record: sample_grad_norm
   - record: batch      # written only around a trigger, which it takes a window to notice

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_tap.analysis import summary
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
-from lightning_tap.analysis.samples import Sample, samples
+from lightning_tap.analysis.samples import samples
 from lightning_tap.comparison.result import Comparison
 from lightning_tap.comparison.walk import compare_runs
 from lightning_tap.config.arguments import several
@@ -311,7 +311,7 @@ class Run:
         """Return the samples of a step on all ranks, with the largest gradient first.
 
         Args:
-            step: A step that has sample ids, the kind `sample_grad_norm`, or both.
+            step: A step that has sample ids, the kind `sample_grad_norm` or a saved `sample_loss`.
             stage: The step's stage.
 
         Returns:
@@ -319,17 +319,18 @@ class Run:
             parameters of all recorded layers, each counted once; `layer`, the innermost recorded
             layer with the sample's largest norm; `repeated`, which is True if the id has come
             before in this epoch; and `backward`, the number of the backward pass in the step.
-            A value that the run has not recorded is None or NaN.
+            A value that the run has not recorded is None or NaN. Each saved value that has one
+            number for each sample is a further column.
 
         Raises:
-            NotRecordedError: The step has neither ids nor norms.
+            NotRecordedError: The step has none of these.
 
         Examples:
             >>> run.samples(2).head()
         """
         import pandas
 
-        return pandas.DataFrame(samples(self._reader, step, stage), columns=Sample._fields)
+        return pandas.DataFrame([each.columns() for each in samples(self._reader, step, stage)])
 
     def plot(
         self,
@@ -350,8 +351,8 @@ class Run:
             stage: By default "train", or else the first stage that has such streams.
             layers: Names or globs, as in a rule. By default all layers.
             steps: The steps to read, such as `range(100, 200)` or `range(0, 10**6, 100)`.
-            unit_axis: The axis of the units, for "dead_units". By default the last axis, or axis 1
-                for tensors with four or more axes.
+            unit_axis: The axis of the units, for "dead_units". By default the one that the model
+                says.
             progress: Show a progress bar, in a terminal or a notebook.
 
         Returns:
@@ -383,8 +384,8 @@ class Run:
         Args:
             path: A local file. By default, the report of `x.zarr` is `x-report.html` in the
                 current folder.
-            unit_axis: The axis of the units, for the plot of dead units. By default the last axis,
-                or axis 1 for tensors with four or more axes.
+            unit_axis: The axis of the units, for the plot of dead units. By default the one that
+                the model says.
             progress: Show a progress bar, in a terminal or a notebook.
 
         Returns:

@@ -4,47 +4,28 @@ import io
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from lightning_tap.analysis.measures import Source, moments_of
-from lightning_tap.analysis.samples import NORMS_RULE, Sample, samples
+from lightning_tap.analysis import standouts
+from lightning_tap.analysis.departures import DEVIATIONS, LEAST_HISTORY, Departure, departures
+from lightning_tap.analysis.samples import NORMS_RULE, SAMPLE_LOSS, Sample, nan_as_largest, samples
+from lightning_tap.config.settings import ACTIVATION_KINDS
 from lightning_tap.errors import NotRecordedError, escape_controls
 from lightning_tap.read.html import printable
+from lightning_tap.read.progress_bar import Advance
 from lightning_tap.read.reader import RunReader
-from lightning_tap.read.sample_ids import SampleIds
 from lightning_tap.read.stream import no_such_step
 
-_KINDS = (
-    *("input", "output", "input_grad", "output_grad"),
-    *("sample_grad_norm", "param_grad", "update", "state_dict"),
-)
 _LAYERS_RULE = '{layers: "**", record: [output, output_grad], reduce: moments}'
 
-_HISTORY, _LEAST_HISTORY = 20, 3  # These many recorded steps define the usual range.
-_LOOK_BACK = 8  # A departure may have begun up to this many recorded steps earlier.
-_DEVIATIONS = 5
-_LEAST_DEVIATION = 0.03  # This is of the logarithm, so it is about 3% of the value.
-_MAD_TO_DEVIATION = 1.4826
 _SHOWN = 10
-
-
-class Departure(NamedTuple):
-    """A tensor whose `statistic` has been outside its usual range from `step` on."""
-
-    step: int
-    order: int
-    rank: int
-    stream: str
-    statistic: str
-    value: float
-    usual_low: float
-    usual_high: float
+_MOST_SPIKES, _MOST_WITHOUT_A_SPIKE = 5, 3
 
 
 class Section(NamedTuple):
@@ -77,6 +58,11 @@ class Explanation:
         """Lay out the findings, for a terminal or a page."""
         if self.samples:
             yield self._sample_section()
+            if SAMPLE_LOSS not in self.samples[0].saved:
+                yield Section(
+                    "In text, these norms mostly follow a sample's length. To rank the samples by "
+                    f"their own loss, give it to save({SAMPLE_LOSS!r}, losses)."
+                )
         if self.layers:
             yield self._layer_section()
         elif self.layers_checked:
@@ -102,34 +88,38 @@ class Explanation:
     def as_json(self) -> dict[str, Any]:
         """Return all findings as plain values. JSON has no NaN or infinity, so those are text."""
 
-        def plain(row: Departure | Sample) -> dict[str, Any]:
+        def plain(row: dict[str, Any]) -> dict[str, Any]:
             return {
                 key: str(value) if isinstance(value, float) and not math.isfinite(value) else value
-                for key, value in row._asdict().items()
+                for key, value in row.items()
             }
 
-        tables = {"layers": [*map(plain, self.layers)], "samples": [*map(plain, self.samples)]}
-        return vars(self) | tables
+        return vars(self) | {
+            "layers": [plain(layer._asdict()) for layer in self.layers],
+            "samples": [plain(sample.columns()) for sample in self.samples],
+        }
 
     def _sample_section(self) -> Section:
-        norms = [sample.grad_norm for sample in self.samples if math.isfinite(sample.grad_norm)]
-        median = statistics.median(norms) if norms else 0
+        has_loss = SAMPLE_LOSS in self.samples[0].saved
+        values = [s.saved[SAMPLE_LOSS] if has_loss else s.grad_norm for s in self.samples]
+        median = statistics.median([*filter(math.isfinite, values)] or [0])
         rows = [
-            (
-                ("?" if sample.id is None else str(sample.id))
+            {
+                "id": ("?" if sample.id is None else str(sample.id))
                 + (" (repeated)" if sample.repeated else ""),
-                sample.rank,
-                sample.position,
-                f"{sample.grad_norm:.3g}",
-                f"{sample.grad_norm / median:.1f}" if median else "",
-                sample.layer or "",
-            )
-            for sample in self.samples[:_SHOWN]
+                "rank": sample.rank,
+                "position": sample.position,
+                "loss" if has_loss else "grad norm": f"{value:.3g}",
+                "times the median": f"{value / median:.1f}" if median else "",
+                "grad norm": "" if sample.backward is None else f"{sample.grad_norm:.3g}",
+                "largest in": sample.layer or "",
+            }
+            for sample, value in zip(self.samples[:_SHOWN], values, strict=False)
         ]
-        heads = ("id", "rank", "position", "grad norm", "times the median", "largest in")
-        return Section(
-            f"The samples with the largest gradients, of {len(self.samples)}:", heads, rows
-        )
+        heads = [head for head in rows[0] if any(row[head] != "" for row in rows)]
+        what = "losses" if has_loss else "gradients"
+        text = f"The samples with the largest {what}, of {len(self.samples)}:"
+        return Section(text, heads, [[row[head] for head in heads] for row in rows])
 
     def _layer_section(self) -> Section:
         rows = [
@@ -150,19 +140,55 @@ class Explanation:
         return Section(text, ("stream", "from step", "rank", "value", "usual"), rows)
 
 
+class Findings(NamedTuple):
+    """The explanations of a run's notable steps, and what else to say about the search for them."""
+
+    steps: list[Explanation]
+    notes: list[str]
+
+
+def explain_run(reader: RunReader, stage: str = "train") -> Findings:
+    """Explain each trigger, and the steps of a stage that stand out most in the stored losses."""
+    explained, notes = explain_triggers(reader), []
+    found = list(standouts.in_sample_losses(reader, stage))
+    if not explained:  # otherwise the flight recorder has searched the loss already
+        found += standouts.in_loss(reader, stage)
+    found.sort(key=lambda each: -each.deviations)
+    chosen = [each for each in found if each.is_spike]
+    if not (explained or chosen):
+        chosen = [each for each in found if each.deviations > 0][:_MOST_WITHOUT_A_SPIKE]
+        notes.append(_no_spike(reader, stage, bool(chosen)))
+    reasons = defaultdict(list)
+    for each in chosen:
+        reasons[each.step].append(each.reason)
+    for known in explained:
+        known.reasons += reasons.pop(known.step, []) if known.stage == stage else []
+    steps = list(reasons)
+    for step in steps[:_MOST_SPIKES]:
+        explained.append(replace(_explain(reader, step, stage), reasons=reasons[step]))
+    if rest := steps[_MOST_SPIKES:]:
+        notes.append(
+            f"The {_MOST_SPIKES} largest of {len(steps)} spikes are explained. The next are at the "
+            f"steps {rest[:_SHOWN]}: choose one with --step N."
+        )
+    return Findings(explained, notes)
+
+
 def explain_triggers(reader: RunReader, most: int | None = None) -> list[Explanation]:
     """Explain each step at which the flight recorder was triggered, or the first `most` of them."""
     steps = dict.fromkeys((trigger["stage"], trigger["step"]) for trigger in reader.triggers)
     return [_explain(reader, step, stage) for stage, step in list(steps)[:most]]
 
 
-def explain(reader: RunReader, step: int, stage: str = "train") -> Explanation:
-    """Explain any step.
+def explain(
+    reader: RunReader, step: int, stage: str = "train", advance: Advance = lambda _: None
+) -> Explanation:
+    """Explain any step. `advance` is called after each layer, and may raise to end the work.
 
     Raises:
         NotRecordedError: Nothing at all is known of the step.
     """
-    found = _explain(reader, step, stage)
+    found = _explain(reader, step, stage, advance)
     if not (found.reasons or found.layers_checked or found.samples):
         names = [name for name in reader.streams if reader.stream_name(name).stage == stage]
         steps = {own for name in names for own in np.unique(reader.scan(name).step_column).tolist()}
@@ -171,23 +197,26 @@ def explain(reader: RunReader, step: int, stage: str = "train") -> Explanation:
     return found
 
 
-def _explain(reader: RunReader, step: int, stage: str) -> Explanation:
+def _explain(
+    reader: RunReader, step: int, stage: str, advance: Advance = lambda _: None
+) -> Explanation:
     triggers = [t for t in reader.triggers if (t["stage"], t["step"]) == (stage, step)]
     reasons = list(dict.fromkeys(trigger["reason"] for trigger in triggers))
-    checked, layers = _departures(reader, step, stage)
+    checked, layers = departures(reader, step, stage, advance)
     try:
-        ranked = [sample for sample in samples(reader, step, stage) if sample.backward is not None]
+        ranked = _ranked(samples(reader, step, stage))
     except NotRecordedError:
         ranked = []
     missing = []
     if not checked:
-        missing.append(
-            f"No layer is recorded at this step and at {_LEAST_HISTORY} before it. To see which "
-            f"layers left their usual range, add the rule {_LAYERS_RULE}"
-        )
+        missing.append(f"No layer is recorded at this step and at {LEAST_HISTORY} before it.")
+        if not _has_rule(reader, stage, ACTIVATION_KINDS):
+            missing[-1] += f" To see which left their usual range, add the rule {_LAYERS_RULE}"
     if stage == "train" and not ranked:
-        missing.append(f"To see the samples with the largest gradients, add the rule {NORMS_RULE}")
-    if stage == "train" and not SampleIds.of(reader.records, stage):
+        missing.append("No sample has a loss or a gradient norm at this step.")
+        if not _has_rule(reader, stage, ["sample_grad_norm"]):
+            missing[-1] += f" To see the largest gradients, add the rule {NORMS_RULE}"
+    if stage == "train" and not any(a["settings"].get("sample_id") for a in reader.attempts):
         missing.append(
             "To see the samples by id, have the dataset return one, and name its path in the "
             "batch, as in sample_id: idx"
@@ -195,88 +224,31 @@ def _explain(reader: RunReader, step: int, stage: str) -> Explanation:
     return Explanation(stage, step, reasons, checked, layers, ranked, missing)
 
 
-class _Point(NamedTuple):
-    """A tensor at one step and rank. Of several calls, the largest counts."""
-
-    order: int
-    sizes: dict[str, float]
-
-
-def _departures(reader: RunReader, step: int, stage: str) -> tuple[int, list[Departure]]:
-    """Count the tensors that can be judged, and list those that are unusual at the step."""
-    by_tensor: dict[tuple[str, str], list[Source]] = defaultdict(list)
-    for name in reader.streams:
-        source = Source.of(reader, name)
-        kind = source.stream.kind
-        if source.stream.stage == stage and kind in _KINDS and source.reduction != "fingerprint":
-            by_tensor[kind, source.name].append(source)
-    checked, found = 0, []
-    for (kind, name), sources in by_tensor.items():
-        histories = {
-            rank: points
-            for rank, points in _histories(reader, sources, step).items()
-            if step in points and len(points) > _LEAST_HISTORY
-        }
-        checked += bool(histories)
-        for rank, points in histories.items():
-            if departure := _departure(f"{kind}/{name}", rank, points):
-                found.append(departure)
-    return checked, sorted(found)
+def _ranked(found: list[Sample]) -> list[Sample]:
+    """Rank samples by their own loss, or else by their gradients, which mostly follow length."""
+    if with_loss := [sample for sample in found if SAMPLE_LOSS in sample.saved]:
+        return sorted(with_loss, key=lambda sample: -nan_as_largest(sample.saved[SAMPLE_LOSS]))
+    return [sample for sample in found if sample.backward is not None]
 
 
-def _histories(reader: RunReader, sources: list[Source], step: int) -> dict[int, dict[int, _Point]]:
-    """By rank and step, a tensor's latest sizes. Whole tensors are read only where need be."""
-    histories: dict[int, dict[int, _Point]] = defaultdict(dict)
-    for source in sorted(
-        sources, key=lambda source: ("stats", "moments", "").index(source.summary)
-    ):
-        records = reader.scan(str(source.stream))
-        if not records.parts[0].info.torch_dtype or records.parts[0].data.dtype.kind not in "fc":
-            continue
-        steps = np.unique(records.step_column[records.step_column <= step])
-        records = records[np.isin(records.step_column, steps[-_HISTORY - _LOOK_BACK - 1 :])]
-        keys = records.table[["rank", "step"]].tolist()
-        records = records[np.array([at not in histories[rank] for rank, at in keys], bool)]
-        moments = moments_of(records)
-        peaks = np.maximum(np.abs(moments["min"]), np.abs(moments["max"]))
-        for index, (rank, at, order) in enumerate(
-            records.table[["rank", "step", "order"]].tolist()
-        ):
-            if not moments["count"][index]:
-                continue
-            sizes = {"rms": float(moments["rms"][index]), "largest": float(peaks[index])}
-            if not moments["finite"][index]:
-                sizes = dict.fromkeys(sizes, math.nan)
-            if other := histories[rank].get(at):
-                order = other.order
-                sizes = {key: float(np.maximum(sizes[key], other.sizes[key])) for key in sizes}
-            histories[rank][at] = _Point(order, sizes)
-    return histories
+def _no_spike(reader: RunReader, stage: str, has_candidates: bool) -> str:
+    if has_candidates:
+        return (
+            f"{reader.path} has no trigger, and no loss is {DEVIATIONS} deviations above what was "
+            "expected. The steps above come closest, and may be ordinary noise."
+        )
+    note = f"{reader.path} has no trigger. Choose a step with --step N."
+    if _has_rule(reader, stage, ["loss"]):
+        return f"{note} Its {stage} loss has no spike, or too few steps to tell."
+    return f"{note} To have the loss searched for spikes, add the rule {{record: loss}}"
 
 
-def _departure(stream: str, rank: int, points: dict[int, _Point]) -> Departure | None:
-    """Find the earliest step from which a statistic stays outside the range of the steps before."""
-    steps = sorted(points)
-    for start in range(max(_LEAST_HISTORY, len(steps) - _LOOK_BACK - 1), len(steps)):
-        first = points[steps[start]]
-        for statistic, value in first.sizes.items():
-            values = [points[step].sizes[statistic] for step in steps]
-            usual = [own for own in values[max(0, start - _HISTORY) : start] if math.isfinite(own)]
-            if len(usual) < _LEAST_HISTORY:  # A mask, for one, is never finite.
-                continue
-            low, high = _limits(usual)
-            if not any(low <= own <= high for own in values[start:]):
-                where = (steps[start], first.order, rank, stream)
-                return Departure(*where, statistic, value, min(usual), max(usual))
-    return None
-
-
-def _limits(usual: list[float]) -> tuple[float, float]:
-    """Return the limits beyond which a size is unusual. Sizes vary by factors, so it uses logs."""
-    logs = np.log(np.maximum(usual, 1e-100))
-    center = np.median(logs)
-    distances = np.abs(logs - center)
-    # A few steps say little about their spread, so then the whole of their range counts as one.
-    spread = _MAD_TO_DEVIATION * np.median(distances) if len(logs) >= 8 else np.ptp(logs)
-    margin = min(200, _DEVIATIONS * max(spread, _LEAST_DEVIATION))
-    return min(*usual, math.exp(center - margin)), max(*usual, math.exp(center + margin))
+def _has_rule(reader: RunReader, stage: str, kinds: Collection[str]) -> bool:
+    """Say whether any attempt had a rule for one of these kinds, whether or not it was due."""
+    return any(
+        set(kinds).intersection(rule["record"])
+        and stage in (rule["stages"] or [stage])
+        and rule["reduce"] != "fingerprint"
+        for attempt in reader.attempts
+        for rule in attempt["settings"].get("rules", ())
+    )

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from lightning_tap.format import tagged
 from lightning_tap.format.names import StreamName
 from lightning_tap.format.summary_fields import SUMMARY_FIELDS
+from lightning_tap.format.units import UNITS, unit_axis_of
 from lightning_tap.read.part import StoredPart
 from lightning_tap.read.progress_bar import Advance
 from lightning_tap.read.reader import RunReader
@@ -43,13 +44,15 @@ _AT_ONCE = 1 << 20  # elements
 
 
 class Wanted(NamedTuple):
-    """The sums that take extra work. A `unit_axis` of None goes by the number of axes."""
+    """The sums that take extra work. A `unit_axis` of None goes by `unit_candidates`."""
 
     units: bool = False
     updates: bool = False
     unit_axis: int | None = None
     moments: bool = False
     """The spread and the extremes as well, and integers too."""
+    unit_candidates: Sequence[Sequence[int]] = ()
+    """What the model says about the layer's units."""
 
 
 class Source(NamedTuple):
@@ -70,6 +73,13 @@ class Source(NamedTuple):
         if how in SUMMARY_FIELDS:
             return cls(stream, stream.name.removesuffix(f"@{how}"), str(how), "")
         return cls(stream, stream.name, "", stream.name.rpartition("@")[2] if how else "")
+
+
+def unit_candidates(reader: RunReader, stream: str) -> Sequence[Sequence[int]]:
+    """Return what the model says about the units of a layer's output."""
+    layer = reader.stream_name(stream).name.partition("@")[0]
+    notes = (marker.extra.get(UNITS, {}) for ranks in reader.view.markers for marker in ranks)
+    return next((note[layer] for note in notes if layer in note), ())
 
 
 def moments_of(records: Records, advance: Advance = lambda _: None) -> dict[str, NDArray[Any]]:
@@ -238,10 +248,14 @@ class _Units(NamedTuple):
     def of(
         cls, part: StoredPart, shape: tuple[int, ...], records: int, wanted: Wanted
     ) -> "_Units | None":
-        axis = (1 if len(shape) > 3 else -1) if wanted.unit_axis is None else wanted.unit_axis
+        if not wanted.units:
+            return None
+        axis = wanted.unit_axis
+        if axis is None and (axis := unit_axis_of(shape, wanted.unit_candidates)) is None:
+            return None
         is_whole = not (part.info.shard or part.info.reduce) and part.data.dtype.kind == "f"
         has_axis = len(shape) > 1 and -len(shape) <= axis < len(shape) and 0 not in shape
-        if not (wanted.units and is_whole and has_axis):
+        if not (is_whole and has_axis):
             return None
         return cls(np.zeros((records, shape[axis]), bool), math.prod(shape[axis:][1:]))
 

@@ -1,7 +1,7 @@
 """Which streams there should be, and the warnings about those that got no record."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import nn
 
@@ -27,6 +27,8 @@ _REASONS = {
     "loss": "no step returned a loss, or gave one to recorder.loss()",
     "custom": "save() was not called in a due step",
 }
+NO_GRADIENT = "the tensor did not require a gradient"
+_IDLE = "the layer was never called, or its tensor needed no gradient, as in a frozen layer"
 _NEVER_CALLED = (
     "the layer was never called in a due step. Hooks see layer(x), but not layer.forward(x) or a "
     "use of its weights alone"
@@ -42,6 +44,8 @@ class Coverage:
         self._streams: list[tuple[StreamSink, ResolvedRule | None]] = []
         self._skip_reasons: dict[StreamName, str] = {}
         self._warned: set[StreamName] = set()
+        self.remark: Callable[[str], None] = lambda _: None
+        """Tells the user something that is worth knowing, but is no fault."""
 
     def note_step(self, stage: str, active: ActiveRules) -> None:
         """Note the rules that are due in a step."""
@@ -85,18 +89,26 @@ class Coverage:
         known = [*(stream.name for stream, _ in self._streams), *self._warned]
         recorded = {covered for name in known for covered in _covered_by(name)}
         by_reason: dict[str, dict[str, None]] = defaultdict(dict)
-        for name, reason in self._expected(stages, resumed):
+        idle: dict[str, None] = {}
+        for name, reason, is_named in self._expected(stages, resumed):
             if name not in recorded:
                 if name in self._skip_reasons:
                     reason = self._skip_reasons[name] + self._attention_hint(name)
-                by_reason[reason][str(name)] = None
+                is_idle = reason in (_NEVER_CALLED, NO_GRADIENT) and not is_named
+                (idle if is_idle else by_reason[reason])[str(name)] = None
+        if idle:
+            more = f", nor of {len(idle) - 1} more that a pattern selected" * (len(idle) > 1)
+            warn(f"No record of {next(iter(idle))}{more}: {_IDLE}")
         for reason, names in by_reason.items():
-            shown = ", ".join(list(names)[:_NAMES_SHOWN])
-            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            warn(f"No record of {shown}{more}: {reason}")
+            warn(f"No record of {listed(names)}: {reason}")
 
-    def _expected(self, stages: Sequence[str], resumed: bool) -> Iterator[tuple[StreamName, str]]:
-        """Yield each selected stream, with the likeliest reason for it to have no record."""
+    def _expected(
+        self, stages: Sequence[str], resumed: bool
+    ) -> Iterator[tuple[StreamName, str, bool]]:
+        """Yield each selected stream, and the likeliest reason for it to have no record.
+
+        The last item says whether a rule names its layer outright, and not by a pattern.
+        """
         ran = {stage for stage, _ in self._steps}
         was_due = {(s, rule) for (s, _), active in self._steps.items() for rule in active.rules}
         for rule in self._rule_set.rules:
@@ -119,10 +131,11 @@ class Coverage:
                         continue
                     reason = general or self._likeliest_reason(rule, kind)
                     for name in self._names(rule, kind):
-                        yield StreamName(stage, kind, name), reason
+                        is_named = name.partition("@")[0] in rule.selection.patterns
+                        yield StreamName(stage, kind, name), reason, is_named
         for skipped in self._skip_reasons:
             if skipped.kind == "custom_grad":
-                yield skipped, ""
+                yield skipped, "", True
 
     def _likeliest_reason(self, rule: ResolvedRule, kind: str) -> str:
         if kind in PARAMETER_KINDS and (parameters := self._parameters(rule)):
@@ -181,6 +194,12 @@ class Coverage:
                 f"The layer {gone[0]!r}{more} was replaced while recording, and its streams are of "
                 "the old one alone: change the model before recording starts, as in configure_model"
             )
+
+
+def listed(names: Collection[str]) -> str:
+    """List the first names for a message, and count the others."""
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(list(names)[:_NAMES_SHOWN]) + more
 
 
 def _covered_by(stream: StreamName) -> list[StreamName]:

@@ -26,10 +26,12 @@ from lightning_tap.capture.sample_norms.tracker import SampleNorms
 from lightning_tap.capture.scaling import LossScale
 from lightning_tap.capture.states import States
 from lightning_tap.capture.trigger_values import TriggerValues
+from lightning_tap.capture.units import unit_candidates
 from lightning_tap.capture.updates import Updates
 from lightning_tap.config.settings import PARAMETER_KINDS, TapSettings
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import Position
+from lightning_tap.format.units import UNITS
 from lightning_tap.tensors import nesting
 from lightning_tap.write.sink import RecordSink
 
@@ -110,6 +112,9 @@ class Session:
         # A loop that the user wrote may have a scaler that it doesn't tell of. That can't wait
         # for a save(grad=True), since `scaler.scale(model(x))` looks the method up before it.
         may_be_scaled = self._counter or (given.scaler and given.scaler.is_enabled())
+        outputs = (rule for rule in used.by_kind.get("output", ()) if not rule.settings.reduce)
+        if layers := dict.fromkeys(layer for rule in outputs for layer in rule.hooked):
+            self._sink.note(UNITS, unit_candidates(self._rule_set.layers, layers))
         with signals_held():
             self.save_handle = compiled.register(undo, self.activations)
             for layer, kinds in used.by_layer.items():

@@ -78,7 +78,7 @@ def parser() -> argparse.ArgumentParser:
         "--unit-axis",
         type=int,
         metavar="N",
-        help="where to look for dead units: by default the last axis, or axis 1 of four or more",
+        help="where to look for dead units: by default the axis that the model says",
     )
 
     option = add(commands.view, "demo.zarr", "run", "--attempt")
@@ -86,8 +86,8 @@ def parser() -> argparse.ArgumentParser:
     option("--no-browser", action="store_true", help="only print the URL, as for use over SSH")
 
     option = add(commands.explain, "run.zarr --step 120", "run", "--attempt", "--json")
-    option("--step", type=int, metavar="N", help="by default, each trigger of the flight recorder")
-    option("--stage", default="train", choices=STAGES, help="the stage of that step (train)")
+    option("--step", type=int, metavar="N", help="by default each trigger, or the largest spikes")
+    option("--stage", default="train", choices=STAGES, help="the stage to look at (train)")
 
     option = add(commands.diff, "before.zarr after.zarr -o diff.html", "--streams", "--json")
     option("a", metavar="A", help="the run to trust")

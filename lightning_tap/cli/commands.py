@@ -129,24 +129,19 @@ def view(arguments: Namespace) -> int:
 def explain(arguments: Namespace) -> int:
     """Find the samples and the layers behind a loss spike.
 
-    For each trigger of the flight recorder, or for one step, this lists the samples with the
-    largest gradients and the layers that first left their usual range. If the run lacks what that
-    needs, it gives the rule to add.
+    For each trigger of the flight recorder, or else for the steps that stand out in the stored
+    loss, this lists the samples with the largest losses or gradients, and the layers that first
+    left their usual range. If the run lacks what that needs, it gives the rule to add.
     """
     reader = open_reader(arguments.run, attempt=arguments.attempt)
     if arguments.step is None:
-        found = explanations.explain_triggers(reader)
+        found, notes = explanations.explain_run(reader, arguments.stage)
     else:
-        found = [explanations.explain(reader, arguments.step, arguments.stage)]
+        found, notes = [explanations.explain(reader, arguments.step, arguments.stage)], []
     if arguments.json:
-        _print_json(path=reader.path, steps=[each.as_json() for each in found])
-    elif found:
-        print(*found, sep="\n\n")
+        _print_json(path=reader.path, steps=[each.as_json() for each in found], notes=notes)
     else:
-        print(
-            f"{reader.path} has no trigger. Choose a step with --step N. To have spikes noticed "
-            "during training, add the rule {record: batch, window: {before: 4}}"
-        )
+        print(*found, *notes, sep="\n\n")
     return 0
 
 

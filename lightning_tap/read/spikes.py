@@ -15,7 +15,7 @@ _HISTORY, _LEAST_HISTORY = 100, 8
 _LEVEL_STEPS, _SLOPE_STEPS, _SCATTER_STEPS = 5, 15, 50
 _DELAY = 4
 _BEND_TO_DEVIATION = 1.4826 / math.sqrt(6)  # This holds for the median bend of normal noise.
-_LEAST_DEVIATION = 0.045  # As a share of the level. Without it, a flat loss's wobbles are spikes.
+LEAST_DEVIATION = 0.045  # As a share of the level. Without it, a flat loss's wobbles are spikes.
 
 
 class SpikeDetector:
@@ -30,20 +30,23 @@ class SpikeDetector:
         self._losses: deque[float] = deque(maxlen=_HISTORY)
         self._errors: deque[float] = deque(maxlen=_HISTORY)
         """By how much each loss outside a spike was above its level."""
-        self._is_spiking = False
+        self.is_spiking = False
+        self.expected: tuple[float, float] | None = None
+        """The level that the latest loss was compared with, and one deviation from it."""
 
     def update(self, loss: float) -> bool:
         """Take the next loss, and return True if it is the first of a spike."""
-        was_spiking = self._is_spiking
+        was_spiking = self.is_spiking
         if self._losses:
             level = self._level()
             if len(self._losses) >= _LEAST_HISTORY:
-                margin = self._deviations * self._deviation(level)
-                self._is_spiking = loss - level > (margin / 2 if was_spiking else margin)
-            if not self._is_spiking:
+                self.expected = level, self._deviation(level)
+                margin = self._deviations * self.expected[1]
+                self.is_spiking = loss - level > (margin / 2 if was_spiking else margin)
+            if not self.is_spiking:
                 self._errors.append(loss - level)
         self._losses.append(loss)
-        return self._is_spiking and not was_spiking
+        return self.is_spiking and not was_spiking
 
     def _level(self) -> float:
         losses = list(self._losses)
@@ -55,7 +58,7 @@ class SpikeDetector:
         return min(max(trend, min(recent)), median(losses))
 
     def _deviation(self, level: float) -> float:
-        return max(self._scatter(), self._tail(), _LEAST_DEVIATION * abs(level), math.ulp(0.0))
+        return max(self._scatter(), self._tail(), LEAST_DEVIATION * abs(level), math.ulp(0.0))
 
     def _scatter(self) -> float:
         """Estimate the noise from how the curve bends at each step, which no trend adds to."""

@@ -296,4 +296,4 @@ class Page:
             if found:
                 self._explanation.text = heading(found.title) + "".join(section_lines(found))
 
-        self._explaining.start(lambda progress: [explain(reader, step, stage)], show)
+        self._explaining.start(lambda progress: [explain(reader, step, stage, progress)], show)

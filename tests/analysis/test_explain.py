@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -106,8 +107,82 @@ def test_the_report_explains_each_trigger_from_its_window(path):
 def test_what_is_missing_comes_with_the_rule_to_add(path, capsys):
     drift(path, [1] * 5)
     assert "has no trigger. Choose a step with --step" in explain(capsys, path)
-    text = explain(capsys, path, "--step", 1)
+    assert "add the rule {record: loss}" in explain(capsys, path)
+    drift("fingerprints", [1] * 5, reduce="fingerprint")
+    text = explain(capsys, "fingerprints", "--step", 4)
     for hint in ("reduce: moments}", "{layers: self, record: sample_grad_norm}", "sample_id: idx"):
         assert hint in text
     assert main(["explain", str(path), "--step", "9"]) == 1
     assert "not recorded at step 9: the nearest are [4]" in capsys.readouterr().err
+
+
+def test_it_never_advises_a_rule_that_the_run_has(path, capsys):
+    model = nn.Linear(2, 1)
+    rules = [{"layers": "self", "record": ["output", "sample_grad_norm"], "every": 2}]
+    with Recorder(model, path, rules=rules, record="loss", sample_id="idx") as recorder:
+        for _ in range(3):
+            with recorder.step({"idx": [1, 2]}):
+                recorder.loss(loss := model(torch.ones(2, 2)).sum())
+                loss.backward()
+    for text in (explain(capsys, path), explain(capsys, path, "--step", 1)):
+        assert "add the rule" not in text and "sample_id" not in text
+    assert "No layer is recorded at this step" in text and "No sample has" in text
+
+
+def test_a_container_is_not_listed_beside_its_last_child(path, capsys):
+    model = nn.Sequential(nn.Sequential(nn.Identity(), nn.Linear(8, 8)), nn.Linear(8, 8))
+    with Recorder(model, path, layers=["self", "**"], reduce="moments") as recorder:
+        for step in range(13):
+            model[0][1].weight.data *= 30 if step == 12 else 1
+            with recorder.step():
+                model(torch.randn(64, 8))
+    (found,) = json.loads(explain(capsys, path, "--step", 12, "--json"))["steps"]
+    assert [layer["stream"] for layer in found["layers"]] == ["output/0.1", "output/1"]
+
+
+def record_losses(path, jumps):
+    """Record a falling loss with noise of 0.2, which is higher by `jumps` at some steps."""
+    losses = 2 + 2 * 0.98 ** torch.arange(150) + 0.2 * torch.randn(150)
+    with Recorder(nn.Identity(), path, record="loss") as recorder:
+        for step, loss in enumerate(losses):
+            with recorder.step():
+                recorder.loss(loss + jumps.get(step, 0))
+    return losses
+
+
+def test_with_no_trigger_the_stored_loss_is_searched(path, capsys):
+    jumps = {40: 10, 41: 5, 42: 2, 70: 40, 120: 20}  # The first fades over three steps.
+    losses = record_losses(path, jumps)
+    found = json.loads(explain(capsys, path, "--json"))["steps"]
+    assert [each["step"] for each in found] == [70, 120, 40]
+    loss, deviations, level = map(float, re.findall(r"[\d.]+", found[0]["reasons"][0]))
+    assert loss == pytest.approx(losses[70].item() + 40, abs=0.1)
+    assert level == pytest.approx(2 + 2 * 0.98**70, abs=0.4) and 100 < deviations < 300
+    assert explain(capsys, path).startswith(f"Step 70 of train: the loss is {loss}, which is")
+
+
+def test_noise_is_called_noise_and_many_spikes_are_counted(capsys):
+    record_losses("calm", {})
+    assert "may be ordinary noise" in explain(capsys, "calm")
+    record_losses("wild", {**{15 * n: 10 * n for n in range(1, 8)}, 148: math.nan, 149: math.nan})
+    text = explain(capsys, "wild")
+    assert text.startswith("Step 148 of train: the loss is not finite")
+    assert "The 5 largest of 8 spikes" in text and "noise" not in text
+
+
+def test_a_saved_sample_loss_is_searched_and_ranks_the_samples(path, capsys):
+    model, losses = nn.Linear(2, 1), 3 + 0.3 * torch.randn(12, 32)
+    losses[2, 7] = 9  # The batch's mean hardly shows it, and the step is too early for a trend.
+    settings = {"layers": "self", "record": ["sample_grad_norm", "loss"], "sample_id": "idx"}
+    with Recorder(model, path, **settings) as recorder:
+        for step, own in enumerate(losses):
+            with recorder.step({"idx": 100 * step + torch.arange(32)}):
+                model(torch.arange(64.0).view(32, 2)).sum().backward()
+                recorder.save("sample_loss", own)
+                recorder.loss(own.mean())
+    (found,) = json.loads(explain(capsys, path, "--json"))["steps"]
+    assert [s["id"] for s in found["samples"]] == (
+        200 + losses[2].argsort(descending=True)
+    ).tolist()
+    lines = explain(capsys, path).splitlines()
+    assert "largest losses" in lines[2] and lines[4].split()[:4] == ["207", "0", "7", "9"]

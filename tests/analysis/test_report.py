@@ -126,7 +126,7 @@ def test_tensors_are_read_only_where_there_are_no_stats(path):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "given"),
-    [((6, 9), 1, None), ((2, 5, 9), 2, None), ((2, 9, 3, 4), 1, None), ((2, 9, 5), 1, -2)],
+    [((6, 9), 1, None), ((2, 5, 9), 2, -1), ((2, 9, 3, 4), 1, 1), ((2, 9, 5), 1, -2)],
 )
 def test_dead_units_and_zeros(path, any_pieces, shape, axis, given):
     batches = [torch.randn(2 + step // 3, *shape[1:]).sub(1.5).relu() for step in range(6)]
@@ -170,6 +170,34 @@ def test_many_steps_are_pooled_and_none_is_skipped(path):
     assert cells(figure)["x"] == pytest.approx(expected)
     assert cells(figure)["rate"][1] == pytest.approx(rms(torch.tensor([0.1003, 0.1004, 0.1005])))
     assert red(figure) == [[0, 601 // 3]]  # -inf may be a mask's
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        pytest.param(lambda: nn.Linear(3, 8), (2, 8, 5, 3), id="channels last"),
+        pytest.param(lambda: nn.Linear(3, 8), (2, 8, 3), id="tokens"),
+        pytest.param(lambda: nn.Conv1d(3, 8, 1), (2, 3, 8), id="Conv1d"),
+        pytest.param(lambda: nn.Conv2d(3, 8, 1), (2, 3, 8, 8), id="Conv2d"),
+    ],
+)
+def test_the_model_says_which_axis_has_the_units(path, layer, shape):
+    model = nn.Sequential(layer(), nn.ReLU())
+    model[0].bias.data = torch.tensor([100.0, -100.0] * 4)
+    with Recorder(model, path, layers=["*", "self"]) as recorder, recorder.step():
+        model(torch.randn(shape))
+    rows = cells(open_run(path).plot("dead_units"))
+    assert {name: row.tolist() for name, row in rows.items()} == {n: [0.5] for n in ["self", *"01"]}
+
+
+def test_where_the_model_does_not_say_the_plot_asks_for_the_axis(path):
+    model = nn.Sequential(nn.ReLU(), nn.Linear(4, 4))
+    with Recorder(model, path, layers="*") as recorder, recorder.step():
+        model(torch.randn(2, 3, 3, 4))
+    with pytest.warns(TapWarning, match="leaves out 0, .* give unit_axis"):
+        assert list(cells(open_run(path).plot("dead_units"))) == ["1"]
+    with pytest.raises(NotRecordedError, match="give unit_axis"):
+        open_run(path).plot("dead_units", layers="0")
 
 
 def test_the_report_has_each_plot_and_needs_no_other_file(path, capsys):

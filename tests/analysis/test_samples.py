@@ -97,3 +97,19 @@ def test_a_run_without_ids_says_what_to_add(path):
         run.samples(0)
     with pytest.raises(NotRecordedError, match="add the run setting sample_id"):
         run["train/output/self"].sample(0)
+
+
+def test_a_saved_value_with_a_number_for_each_sample_is_a_column(path):
+    saved = {"sample_loss": torch.rand(3), "length": [4, 9, 2], "rank": torch.ones(3, 1).long()}
+    others = {"matrix": torch.ones(3, 2), "longer": torch.ones(4), "rate": 0.1, "text": [*"abc"]}
+    for ids in ({"sample_id": 0}, {}):
+        with Recorder(nn.Identity(), path, mode="overwrite", **ids) as recorder:
+            with recorder.step(torch.arange(3)):
+                for name, value in (saved | others).items():
+                    recorder.save(name, value)
+        table = open_run(path).samples(0)
+        assert table.iloc[:, 7:].to_dict("list") == {
+            "length": [4, 9, 2],
+            "custom/rank": [1, 1, 1],
+            "sample_loss": saved["sample_loss"].tolist(),
+        }

@@ -53,7 +53,8 @@ PLOTS = {
         "never above zero in a batch",
         is_share=True,
         remark="Next to a ReLU or a GELU, a unit that is never above zero passes little or "
-        "nothing on. Units lie along the last axis, or along axis 1 of outputs with four or more.",
+        "nothing on. If the model doesn't say which axis has a layer's units, that layer is left "
+        "out until you give unit_axis.",
     ),
     "zeros": Plot(
         "output",
@@ -113,7 +114,7 @@ def formulas_for(names: Collection[str]) -> set[Formula]:
 def nothing_to_plot(name: str) -> NotRecordedError:
     """Make the error for a plot that has no cells, which says what to record."""
     needs = {
-        "dead_units": "whole outputs, with the units' axis",
+        "dead_units": "whole outputs, with the units' axis (give unit_axis if the model hides it)",
         "zeros": "whole outputs or their stats",
         "updates": "two whole states, or record: [update, state_dict]",
     }

@@ -48,7 +48,9 @@ def write_report(
             found = survey(
                 reader, groups[group], catalog.ALL_STEPS, wanted[group], formulas, advance
             )
-            suspects += found.suspects
+            # A NaN in the padding is in no sum, so every stream has to be searched.
+            everything = [str(source.stream) for source in groups[group]]
+            suspects += everything if reader.has_masks else found.suspects
             findings.errors += found.errors
             for name in catalog.plots_of(group):
                 cells = plots.cells_of(name, found)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from lightning_tap.analysis.measures import Source, unit_candidates
 from lightning_tap.analysis.report import drawing
 from lightning_tap.analysis.report.catalog import (
     ALL_STEPS,
@@ -18,7 +19,8 @@ from lightning_tap.analysis.report.catalog import (
     wanted_for,
 )
 from lightning_tap.analysis.report.survey import Survey, groups_of, survey, work_of
-from lightning_tap.errors import ConfigError, DamageError
+from lightning_tap.errors import ConfigError, DamageError, warn
+from lightning_tap.format.units import unit_axis_of
 from lightning_tap.read.html import printable
 from lightning_tap.read.progress_bar import progress_bar
 from lightning_tap.read.reader import RunReader
@@ -70,7 +72,23 @@ def plot(
         raise DamageError(found.errors[0])
     if not (cells := cells_of(name, found)):
         raise nothing_to_plot(name)
+    if name == "dead_units" and unit_axis is None:
+        _ask_for_unit_axis(reader, [each for each in streams if each.name not in cells.rows])
     (picture,) = draw(reader, name, found, cells)
     title = printable(plot_named(name, found.has_only_scalars).title)
     picture.add_title(f"{title} ({stage})" if stage else title)
     return picture
+
+
+def _ask_for_unit_axis(reader: RunReader, left_out: list[Source]) -> None:
+    names = []
+    for source in left_out:
+        shape = reader.scan(stream := str(source.stream)).shape(0)
+        if len(shape) > 2 and unit_axis_of(shape, unit_candidates(reader, stream)) is None:
+            names.append(source.name)
+    if names:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        warn(
+            f"dead_units leaves out {names[0]}{more}, since the model doesn't say which axis has "
+            "the units: give unit_axis, which is -1 for channels last and 1 for channels first"
+        )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.analysis.measures import SUMS, Source, Wanted, measure
+from lightning_tap.analysis.measures import SUMS, Source, Wanted, measure, unit_candidates
 from lightning_tap.errors import TapError
 from lightning_tap.format.names import natural_order
 from lightning_tap.read.progress_bar import Advance
@@ -186,6 +186,8 @@ def measure_layer(
             kept[:] = [key not in seen for key in keys]
             seen.update(keys)
         at.append(records.step_column[kept])
+        if wanted.units:
+            wanted = wanted._replace(unit_candidates=unit_candidates(reader, name))
         sums.append(measure(records[kept], wanted, advance))
         if wanted.updates and reader.stream_name(name).kind == "update":
             _add_weights(reader, Source.of(reader, name), records[kept], sums[-1])
