@@ -14,6 +14,7 @@ from lightning_tap.store import Bytes
 _CODECS = {
     "fast": (b"lz4", 5, blosc.BITSHUFFLE, 0),
     "sparse": (b"lz4", 9, blosc.NOSHUFFLE, 0),
+    "unfinished": (b"lz4", 1, blosc.SHUFFLE, 0),  # for integers that each commit writes again
     "small": (b"zstd", 1, blosc.SHUFFLE, 1 << 20),
 }
 HEADER = struct.Struct("<BBBBIII")

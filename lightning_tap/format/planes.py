@@ -64,7 +64,6 @@ class Planes:
         else:
             planes = self._lay_out(dtype.itemsize)
             _split(raw, planes[:, :count])
-        planes[:, count:] = 0
         self._planes = planes
         self.own_planes = raw[None] if dtype.itemsize == 1 else planes[:, :count]
         """The planes of the tensor's own bytes, from the lowest. `finish` overwrites them."""
@@ -72,15 +71,17 @@ class Planes:
     def finish(self, coded: int) -> int:
         """Compress so many of the top planes, and return the length of the chunk in the buffer."""
         view, elements, count = self._buffer.data, self._elements, len(self._planes)
-        padding = elements - self.own_planes.shape[1]
-        if has_much_padding := 256 * padding > elements:
+        used = self.own_planes.shape[1]
+        if 256 * (elements - used) > elements:  # so much padding is not stored as it is
             coded = count
         end = self._start
         for number, plane in enumerate(self._planes):
-            has_runs = has_much_padding or number < count - 2
-            stream = _compress(plane, has_runs) if number >= count - coded else None
+            stream = None
+            if number >= count - coded:
+                # A zstd stream may have several frames, so the padding need not be looked at.
+                stream = _compress(plane[:used], number < count - 2) + _zeros(elements - used)
             if stream is None or len(stream) >= elements:
-                length = elements
+                plane[used:], length = 0, elements
                 if end != self._start + number * (elements + _LENGTH.size):
                     view[end + _LENGTH.size : end + _LENGTH.size + length] = plane.data
             else:
@@ -97,7 +98,8 @@ class Planes:
         first = frames.HEADER.size
         prefix = _LENGTH.pack(first + _LENGTH.size)
         if count < self._typesize:
-            prefix += _zero_stream(self._elements) * (self._typesize - count)
+            stream = _zeros(self._elements)
+            prefix += (_LENGTH.pack(len(stream)) + stream) * (self._typesize - count)
         self._start = first + len(prefix)
         self._buffer.data[first : self._start] = prefix
         stride = self._elements + _LENGTH.size
@@ -131,9 +133,8 @@ def _float8_pairs(name: str, byte: int) -> NDArray[np.uint16]:
 
 
 @lru_cache(maxsize=256)
-def _zero_stream(length: int) -> bytes:
-    stream = _compress(np.zeros(length, np.uint8), has_runs=True)
-    return _LENGTH.pack(len(stream)) + stream
+def _zeros(length: int) -> bytes:
+    return _compress(np.zeros(length, np.uint8), has_runs=True) if length else b""
 
 
 def _compress(plane: NDArray[np.uint8], has_runs: bool) -> bytes:

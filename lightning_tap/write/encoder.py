@@ -55,6 +55,9 @@ class ChunkEncoder:
         constant_planes, ratio = _probe(split.own_planes)
         probe = 2 * constant_planes + ratio  # one number that tells all cases apart
         coded = dtype.stored.itemsize if constant_planes else self._exponent_planes
+        is_dense = not constant_planes and ratio > _NOISE
+        if is_dense and not is_full and self._lz_codec == "fast":  # LZ would go through the padding
+            return split.finish(coded)
         self._until_comparison -= 1
         has_changed = abs(probe - self._last_probe) > _DRIFT
         if self._until_comparison < 0 or has_changed or compression == "small":
@@ -67,7 +70,6 @@ class ChunkEncoder:
             return _fill(buffer, pieces) if lz_length <= length else length
         if self._lz_wins:
             return _fill(buffer, self._lz(raw, self._lz_codec))
-        is_dense = not constant_planes and ratio > _NOISE
         if save_cpu and compression == "auto" and is_dense and dtype.itemsize > 1:
             coded = 0
         return split.finish(coded)
