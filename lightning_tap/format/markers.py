@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lightning_tap.errors import DamageError
@@ -14,6 +14,9 @@ from lightning_tap.store import Store
 
 NAMES = "names"
 """The key in `extra` for the names of the streams whose paths don't spell them out."""
+
+TABLES = "tables"
+"""The key in `extra` for the `TableEntry` of each part that is a table, by its path."""
 
 # Fixed by format 1. Anything new goes into `extra`, which has a checksum of its own.
 _CHECKSUMMED = (
@@ -50,6 +53,24 @@ class PartEntry(NamedTuple):
         return Extent(self.tail_offset or 0, self.tail_length) if self.tail_length else None
 
 
+class NameEntry(NamedTuple):
+    """What a marker records about one stream in a table."""
+
+    name: str
+    layout: str
+    records: int
+    first_step: int
+    last_step: int
+
+
+class TableEntry(NamedTuple):
+    """What a marker records about a table, beside its `PartEntry`."""
+
+    names: Sequence[NameEntry]
+    tail: Sequence[Sequence[int]]
+    """The rows that the table's `checksums` would have for the blocks that can still grow."""
+
+
 @dataclass(frozen=True)
 class Marker:
     """One rank's progress. `state` is "open", "closed" or, after an exception, "failed"."""
@@ -76,6 +97,27 @@ class Marker:
     def stream_of(self, part_path: str) -> StreamName:
         """Return the stream of one of its parts; ValueError if the path is not a part's."""
         return split_part_path(part_path, self.names)
+
+    def table(self, part_path: str) -> TableEntry | None:
+        """Return what one of its parts holds, if that is a table."""
+        if not (given := self.extra.get(TABLES, {}).get(part_path)):
+            return None
+        size = len(NameEntry._fields)
+        return TableEntry([NameEntry(*row[:size]) for row in given["names"]], given["tail"])
+
+    def streams_in(self, part_path: str) -> list[StreamName]:
+        """Return the streams in one of its parts: one, or a table's in the order of its names."""
+        own, table = self.stream_of(part_path), self.table(part_path)
+        return [StreamName(own.stage, own.kind, n.name) for n in table.names] if table else [own]
+
+    def with_parts(
+        self, parts: Mapping[str, PartEntry], tables: Mapping[str, TableEntry]
+    ) -> "Marker":
+        """Return the same marker with other parts. `tables` describes those that are tables."""
+        extra = {key: value for key, value in self.extra.items() if key != TABLES}
+        if tables:
+            extra[TABLES] = {path: table._asdict() for path, table in tables.items()}
+        return replace(self, parts=parts, extra=extra)
 
     def attributes(self) -> dict[str, Any]:
         """Return the attributes of the marker's group."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_tap.format.chunks import Grid
 from lightning_tap.format.index import UNKNOWN
@@ -13,9 +14,10 @@ from lightning_tap.format.shards import ShardGrid
 METADATA = "zarr.json"
 CHUNK_COLUMNS = ("checksum", "offset", "length")
 
+_LIST_ROWS = 2048
 _KEY_ENCODING = {"name": "default", "configuration": {"separator": "."}}
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_INDEX_CODECS = [_BYTES, {"name": "crc32c"}]
+_CHECKED_BYTES = [_BYTES, {"name": "crc32c"}]
 
 
 def group(attributes: Mapping[str, Any] | None = None) -> bytes:
@@ -28,14 +30,20 @@ def data_array(
 ) -> bytes:
     """Describe a part's `data`."""
     dimensions = ["row", *(f"axis{axis + 1}" for axis in range(len(grid.row_shape)))]
-    return _array(rows, grid, dtype, dimensions, small=small, shards=shards)
+    return array(rows, grid, dtype, dimensions, small=small, shards=shards)
+
+
+def list_grid(columns: int) -> Grid:
+    """Return the chunks of an int64 array that commits add rows to. With 0 columns it is flat."""
+    row_shape = (columns,) if columns else ()
+    return Grid(row_shape, (_LIST_ROWS, *row_shape))
 
 
 def index_array(records: int, grid: Grid, columns: list[str]) -> bytes:
     """Describe a part's `index`."""
     dimensions, attributes = ["record", "column"], {"columns": columns}
     int64 = np.dtype(np.int64)
-    return _array(records, grid, int64, dimensions, small=True, fill=UNKNOWN, attributes=attributes)
+    return array(records, grid, int64, dimensions, small=True, fill=UNKNOWN, attributes=attributes)
 
 
 def checksums_array(chunks: int, grid: Grid) -> bytes:
@@ -44,20 +52,21 @@ def checksums_array(chunks: int, grid: Grid) -> bytes:
     if grid.row_shape:
         dimensions, attributes = ["chunk", "fact"], {"columns": CHUNK_COLUMNS}
     int64 = np.dtype(np.int64)
-    return _array(chunks, grid, int64, dimensions, small=True, fill=UNKNOWN, attributes=attributes)
+    return array(chunks, grid, int64, dimensions, small=True, fill=UNKNOWN, attributes=attributes)
 
 
-def _array(
+def array(
     rows: int,
     grid: Grid,
     dtype: np.dtype[Any],
     dimensions: list[str],
     *,
     small: bool = False,
-    fill: int = 0,
+    fill: int | str = 0,
     attributes: Mapping[str, Any] | None = None,
     shards: ShardGrid | None = None,
 ) -> bytes:
+    """Describe an array of numbers."""
     # Each Blosc frame says how it was made, whatever is announced here.
     blosc = {
         "cname": "zstd" if small else "lz4",
@@ -71,7 +80,7 @@ def _array(
         sharding = {
             "chunk_shape": grid.chunk_shape,
             "codecs": codecs,
-            "index_codecs": _INDEX_CODECS,
+            "index_codecs": _CHECKED_BYTES,
             "index_location": "start",
         }
         codecs = [{"name": "sharding_indexed", "configuration": sharding}]
@@ -91,6 +100,24 @@ def _array(
     )
 
 
+def text_array(dimension: str, values: NDArray[np.str_]) -> bytes:
+    """Describe a vector of text, in one chunk that is not compressed."""
+    width = {"length_bytes": values.itemsize}
+    return _dump(
+        {
+            "node_type": "array",
+            "shape": values.shape,
+            "data_type": {"name": "fixed_length_utf32", "configuration": width},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": values.shape}},
+            "chunk_key_encoding": _KEY_ENCODING,
+            "fill_value": "",
+            "codecs": _CHECKED_BYTES,
+            "dimension_names": [dimension],
+            "attributes": {},
+        }
+    )
+
+
 def is_array(raw: bytes | None) -> bool:
     """Say whether the content of a `zarr.json` describes an array."""
     try:
@@ -105,7 +132,7 @@ def native_layout(document: Mapping[str, Any]) -> tuple[Grid | None, ShardGrid |
     chunk = file_shape = tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
     if is_sharded := [codec["name"] for codec in codecs] == ["sharding_indexed"]:
         sharding = codecs[0]["configuration"]
-        if (sharding.get("index_location"), sharding["index_codecs"]) != ("start", _INDEX_CODECS):
+        if (sharding.get("index_location"), sharding["index_codecs"]) != ("start", _CHECKED_BYTES):
             return None, None
         codecs, chunk = sharding["codecs"], tuple(sharding["chunk_shape"])
     if (

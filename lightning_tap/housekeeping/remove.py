@@ -78,7 +78,9 @@ def plan_removal(reader: RunReader, patterns: str | Collection[str]) -> Removal:
     ordinary, structures = stored_streams(reader)
     kept = [stream for stream in ordinary if str(stream) not in names]
     unused = set(map(str, structures)) - needed_structures(structures, kept)
-    parts = [part for part in reader.view.all_parts() if str(part.stream) in names | unused]
+    gone, all_parts = names | unused, reader.view.all_parts()
+    in_use = {part.path for part in all_parts if str(part.stream) not in gone}
+    parts = [part for part in all_parts if part.path not in in_use]  # a table goes only as a whole
     linked = sum(part.entry.stored_bytes for part in parts if reader.store.is_linked(part.path))
     return Removal(
         streams=sorted(names, key=natural_order),
@@ -92,7 +94,7 @@ def plan_removal(reader: RunReader, patterns: str | Collection[str]) -> Removal:
 def remove_streams(reader: RunReader, removal: Removal) -> None:
     """Drop the streams. The run must be `locked`."""
     view, names = reader.view, {*removal.streams, *removal.structures}
-    paths = {part.stream.path for part in view.all_parts() if str(part.stream) in names}
+    paths = {part.path.rpartition("/")[0] for part in view.all_parts() if str(part.stream) in names}
     first = view.markers[0][0]
     notes = {
         REMOVED: {**view.removed, **dict.fromkeys(names, len(view.markers))},
@@ -115,16 +117,14 @@ def finish_removal(reader: RunReader) -> list[str]:
     names = {p: name for ranks in view.markers for m in ranks for p, name in m.names.items()}
     streams = [StreamName.from_path(path, names) for path in paths]  # refuses to leave the run
     # A job that came after an interrupted removal may have recorded the same stream again.
-    delete_parts(store, paths, in_use={part.path for part in view.all_parts()})
+    in_use = {part.path for part in view.all_parts()}
+    delete_parts(store, paths, in_use)
 
     def without_removed(marker: Marker) -> Marker:
-        parts = {
-            path: entry
-            for path, entry in marker.parts.items()
-            if marker.attempt >= view.removed.get(str(marker.stream_of(path)), 0)
-        }
+        parts = {path: entry for path, entry in marker.parts.items() if path in in_use}
         if len(parts) < len(marker.parts):
-            (marker := replace(marker, parts=parts)).write(store)
+            tables = {path: table for path in parts if (table := marker.table(path))}
+            (marker := marker.with_parts(parts, tables)).write(store)
         return marker
 
     markers = store.map(without_removed, [marker for ranks in view.markers for marker in ranks])

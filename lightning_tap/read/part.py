@@ -1,5 +1,6 @@
 """One part of a stream, as far as its marker has committed it."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ _START, _STOP = index.COLUMNS.index("start"), index.COLUMNS.index("stop")
 _MOST_COLUMNS = 1024
 
 
-class _CachedProperty(Generic[T]):
+class LoadedOnce(Generic[T]):
     """As `cached_property`, which in Python 3.11 lets only one part at a time read its files."""
 
     def __init__(self, read: Callable[[Any], T]) -> None:
@@ -65,9 +66,11 @@ class StoredPart:
 
     def up_to(self, last_step: int) -> "StoredPart":
         """Return the same part with another last step to show, and none of its files read."""
-        return StoredPart(self.store, self.stream, self.path, self.entry, last_step, self._strict)
+        part = copy.copy(self)
+        part.last_step = last_step
+        return part
 
-    @_CachedProperty
+    @LoadedOnce
     def info(self) -> PartInfo:
         """The part's attributes."""
         with self.naming_damage():
@@ -85,12 +88,12 @@ class StoredPart:
                 pass
             raise BadFileError(f"{self.path}/{nodes.METADATA}", "is damaged")
 
-    @_CachedProperty
+    @LoadedOnce
     def size(self) -> int:
         """The number of elements that are committed."""
         return self.entry.recorded_bytes // DTYPES[self.info.torch_dtype or "uint8"].itemsize
 
-    @_CachedProperty
+    @LoadedOnce
     def data(self) -> ArrayFiles:
         """The metadata of the part's rows, checked against the marker."""
         info = self.info
@@ -116,7 +119,7 @@ class StoredPart:
                 raise BadFileError(metadata, "gives too few rows")
         return data
 
-    @_CachedProperty
+    @LoadedOnce
     def checked_data(self) -> ArrayFiles | RewrittenArray:
         """The rows. Reading a chunk fails unless it is the version that was committed."""
         data, entry = self.data, self.entry
@@ -125,22 +128,22 @@ class StoredPart:
                 return RewrittenArray(self.store, data)
         table = np.empty(0, np.int64)
         if entry.final_chunks:
-            table = self._table(data.table_name, entry.final_chunks, entry.checksums_digest)
+            table = self._list(data.table_name, entry.final_chunks, entry.checksums_digest)
         data.expect(table, entry)
         return data
 
-    @_CachedProperty
+    @LoadedOnce
     def grid(self) -> Grid:
         """How the rows are cut into chunks."""
         grid = self.data.grid or self.checked_data.grid
         assert grid
         return grid
 
-    @_CachedProperty
+    @LoadedOnce
     def committed(self) -> NDArray[np.int64]:
         """The index in the format's order of columns, with the records that are not shown."""
         columns = index.columns(self.info.folded)
-        return self._table("index", self.entry.records, self.entry.index_digest, columns)
+        return self._list("index", self.entry.records, self.entry.index_digest, columns)
 
     @property
     def records(self) -> NDArray[np.int64]:
@@ -187,43 +190,52 @@ class StoredPart:
                 low, high = error.elements
                 held = table[(table[:, _STOP] * size > low) & (table[:, _START] * size < high), 0]
                 first, last = (held[0], held[-1]) if len(held) else (first, last)
-            steps = f"step {first}" if first == last else f"steps {first} to {last}"
-            raise DamageError(
-                f"{self.stream} is damaged at {steps}, in {self.store.path}: {error}"
-            ) from None
+            raise damage(str(self.stream), first, last, self.store, error) from None
 
-    def _table(
-        self, name: str, rows: int, digest: int, columns: list[str] | None = None
+    def _list(
+        self, name: str, rows: int, digest: int, columns: Sequence[str] = ()
     ) -> NDArray[np.int64]:
-        """Read the committed rows of the index, or of the table of chunks."""
         with self.naming_damage():
-            files = ArrayFiles(self.store, f"{self.path}/{name}", self._strict)
-            metadata, width = f"{files.path}/{nodes.METADATA}", math.prod(files.shape[1:])
-            if files.shape[0] < rows:
-                raise BadFileError(metadata, "gives too few rows")
-            if not 0 < width <= _MOST_COLUMNS:
-                raise BadFileError(metadata, "is damaged")
-            array = files if files.grid else RewrittenArray(self.store, files)
-            assert array.grid
+            return read_list(self.store, f"{self.path}/{name}", rows, digest, self._strict, columns)
 
-            def read(piece: tuple[int, int, int]) -> NDArray[Any]:
-                return array.read_chunk(piece[0])[piece[1] : piece[2]]
 
-            try:
-                pieces = self.store.map(read, list(array.grid.cover(0, rows * width)))
-                table = np.concatenate(pieces).reshape(rows, width)
-                if columns:
-                    stored = files.document["attributes"]["columns"]
-                    table = table[:, [stored.index(column) for column in columns]]
-            except (KeyError, ValueError, TypeError, AttributeError, IndexError):
-                raise BadFileError(metadata, "is damaged") from None
-            except BadFileError as error:
-                error.elements = None  # they are not the data's
-                raise
-            table = np.ascontiguousarray(table, np.int64)
-            if self._strict and crc32c(table.data) != digest:
-                raise BadFileError(files.path, "is not what was committed")
-        return table
+def damage(what: str, first: int, last: int, store: Store, error: BadFileError) -> DamageError:
+    """Make the error for a bad file that held some steps."""
+    steps = f"step {first}" if first == last else f"steps {first} to {last}"
+    return DamageError(f"{what} is damaged at {steps}, in {store.path}: {error}")
+
+
+def read_list(
+    store: Store, path: str, rows: int, digest: int, strict: bool, columns: Sequence[str] = ()
+) -> NDArray[np.int64]:
+    """Read the committed rows of an index, or of a list of chunks."""
+    files = ArrayFiles(store, path, strict)
+    metadata, width = f"{path}/{nodes.METADATA}", math.prod(files.shape[1:])
+    if files.shape[0] < rows:
+        raise BadFileError(metadata, "gives too few rows")
+    if not 0 < width <= _MOST_COLUMNS:
+        raise BadFileError(metadata, "is damaged")
+    array = files if files.grid else RewrittenArray(store, files)
+    assert array.grid
+
+    def read(piece: tuple[int, int, int]) -> NDArray[Any]:
+        return array.read_chunk(piece[0])[piece[1] : piece[2]]
+
+    try:
+        pieces = store.map(read, list(array.grid.cover(0, rows * width)))
+        found = np.concatenate(pieces).reshape(rows, width)
+        if columns:
+            stored = files.document["attributes"]["columns"]
+            found = found[:, [stored.index(column) for column in columns]]
+    except (KeyError, ValueError, TypeError, AttributeError, IndexError):
+        raise BadFileError(metadata, "is damaged") from None
+    except BadFileError as error:
+        error.elements = None  # they are not the data's
+        raise
+    found = np.ascontiguousarray(found, np.int64)
+    if strict and crc32c(found.data) != digest:
+        raise BadFileError(path, "is not what was committed")
+    return found
 
 
 def load_each(parts: Sequence[StoredPart], name: str) -> None:

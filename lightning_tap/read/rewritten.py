@@ -1,6 +1,7 @@
 """An array that another tool has rewritten, read through stock zarr."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from lightning_tap.format.arrays import ArrayFiles, BadFileError
 from lightning_tap.format.chunks import Grid
+from lightning_tap.format.nodes import METADATA
 from lightning_tap.store import Store
 
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 << 12, 1 << 24
@@ -46,3 +48,17 @@ class RewrittenArray:
         out = np.zeros(self.grid.chunk_size, self._dtype) if out is None else out
         out[: values.size] = values.reshape(-1)
         return out
+
+
+def read_box(store: Store, path: str, corner: Sequence[int], shape: Sequence[int]) -> NDArray[Any]:
+    """Read a box of an array. `corner` says where it starts along the first few axes."""
+    import zarr
+
+    box = tuple(slice(low, low + length) for low, length in zip(corner, shape, strict=False))
+    try:
+        values = np.asarray(zarr.open_array(store.for_zarr(), path=path, mode="r")[box])
+    except Exception as error:
+        raise BadFileError(path, f"can't be read: {error}") from None
+    if values.shape != tuple(shape):
+        raise BadFileError(f"{path}/{METADATA}", "gives another shape than was committed")
+    return values

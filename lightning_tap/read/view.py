@@ -1,7 +1,7 @@
 """What a run shows at one moment. It comes from the root and the markers alone."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,8 @@ from lightning_tap.errors import ConfigError, DamageError, TapError
 from lightning_tap.format import nodes
 from lightning_tap.format.attempts import Root, read_markers, read_root, shown_steps, whole_steps
 from lightning_tap.format.markers import Marker
-from lightning_tap.format.names import StreamName
 from lightning_tap.read.part import StoredPart
+from lightning_tap.read.table import StoredTable
 from lightning_tap.store import TEMPORARY, Store
 
 REMOVED = "removed"
@@ -63,12 +63,9 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
         for marker in ranks:
             # Only of the last attempt: a later one has used these steps' numbers again.
             shown = marker.steps if incomplete and ranks is markers[-1] else whole
-            for path, entry in marker.parts.items():
-                name = _stream_of(store, marker, path)
-                if marker.attempt < removed.get(str(name), 0):
-                    continue
-                part = StoredPart(store, name, path, entry, shown.get(name.stage, -1), strict)
-                (parts[str(name)] if entry.first_step <= part.last_step else hidden).append(part)
+            for part in _parts_of(store, marker, shown, removed, strict):
+                is_shown = part.entry.first_step <= part.last_step
+                (parts[str(part.stream)] if is_shown else hidden).append(part)
             for stage, steps in marker.partial.items():
                 partial[stage].update(step for step in steps if step <= shown.get(stage, -1))
             triggers += [
@@ -79,6 +76,23 @@ def take_view(store: Store, attempt: int | None, strict: bool, incomplete: bool 
     by_stage = {stage: sorted(steps) for stage, steps in partial.items() if steps}
     lagging = _incomplete(markers[-1]) if markers else {}
     return View(root, markers, dict(parts), hidden, by_stage, lagging, triggers, removed)
+
+
+def _parts_of(
+    store: Store, marker: Marker, shown: Mapping[str, int], removed: Mapping[str, int], strict: bool
+) -> Iterator[StoredPart]:
+    """Yield a marker's parts, and one for each name of its tables, unless they were removed."""
+    for path, entry in marker.parts.items():
+        try:
+            streams, contents = marker.streams_in(path), marker.table(path)
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamageError(f"A marker of {store.path} is damaged: {error}") from None
+        kept = {n: s for n, s in enumerate(streams) if marker.attempt >= removed.get(str(s), 0)}
+        last_step = shown.get(streams[0].stage, -1)
+        if contents:
+            yield from StoredTable(store, path, entry, contents, strict).columns(kept, last_step)
+        elif kept:
+            yield StoredPart(store, streams[0], path, entry, last_step, strict)
 
 
 def _incomplete(ranks: list[Marker]) -> dict[str, range]:
@@ -120,10 +134,3 @@ def _root(store: Store) -> Root:
     runs = [name for name in inside if name.endswith(".zarr")]
     hint = f"did you mean {store.path}/{runs[0]}?" if runs else "give the path that was recorded to"
     raise TapError(f"{store.path} is not a lightning-tap run: {hint}")
-
-
-def _stream_of(store: Store, marker: Marker, path: str) -> StreamName:
-    try:
-        return marker.stream_of(path)
-    except ValueError as error:
-        raise DamageError(f"A marker of {store.path} is damaged: {error}") from None

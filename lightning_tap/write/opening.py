@@ -125,8 +125,8 @@ def _open(store: Store, settings: RunSettings, world_size: int, resume: ResumeIn
     )
     Root(root.run_id, (*root.attempts, attempt)).write(store)
     next_steps = {**lineage.next_steps(), **attempt.supersedes}
-    paths = {p.rpartition("/")[0]: m.names for ranks in markers for m in ranks for p in m.parts}
-    streams = tuple(StreamName.from_path(path, names) for path, names in paths.items())
+    parts = ((marker, path) for ranks in markers for marker in ranks for path in marker.parts)
+    streams = tuple({stream for marker, path in parts for stream in marker.streams_in(path)})
     return AttemptInfo(root.run_id, number, next_steps, streams, warning)
 
 

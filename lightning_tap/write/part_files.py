@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import xxhash
@@ -35,7 +34,6 @@ _STATE_KINDS = ("state_dict", "optimizer", "")  # a DataSaver's streams have no 
 _LEAST_SHARDED_BYTES, _LEAST_SHARDED_STATE_BYTES = 64 << 10, 4 << 10
 _USUAL_CHUNK_BYTES = 1 << 20
 _HUGE_PAGE_BYTES = 2 << 20
-_TABLE_ROWS = 2048
 _RECENT_CHUNKS = 4
 _STOP = index.COLUMNS.index("stop")
 _SMOOTHING = 0.1
@@ -122,11 +120,10 @@ class PartFiles:
         self._final_chunks = self._file_bytes = 0
 
         # The commit's own.
-        columns = index.columns(info.folded)
-        describe = partial(nodes.index_array, columns=columns)
-        self._index = _Table(storage, f"{self.path}/index", (len(columns),), describe)
-        table, row = ("chunks", (len(nodes.CHUNK_COLUMNS),)) if self._shards else ("checksums", ())
-        self._table = _Table(storage, f"{self.path}/{table}", row, nodes.checksums_array)
+        self._columns = index.columns(info.folded)
+        self._index = GrowingList(storage, f"{self.path}/index", len(self._columns))
+        name, width = ("chunks", len(nodes.CHUNK_COLUMNS)) if self._shards else ("checksums", 0)
+        self._final = GrowingList(storage, f"{self.path}/{name}", width)
         self._tail: StoredChunk | None = None
         self._first_step = self._metadata_digest = 0
 
@@ -168,20 +165,19 @@ class PartFiles:
             )
             attributes = self._info.attributes(self._shards)
             storage.put(f"{self.path}/{nodes.METADATA}", nodes.group(attributes))
-            storage.make_folders(self._data_path)
             storage.note_new_folder(self.path)
         rows = int(records[-1, _STOP])
         final, tail = self._take_chunks(rows * grid.row_size)
         self._placement.publish([*final, tail] if tail else final)
         self._tail = tail
-        if final and self._shards:
-            self._table.append(np.array([(c.checksum, c.offset, c.length) for c in final], "i8"))
-        elif final:
-            self._table.append(np.array([chunk.checksum for chunk in final], "i8"))
+        if final:
+            self._list_as_final(final)
         is_small = self._context.compression == "small"
         document = nodes.data_array(rows, grid, dtype.stored, is_small, self._shards)
         storage.put(f"{self._data_path}/{nodes.METADATA}", document)
         self._index.append(records)
+        document = nodes.index_array(self._index.rows, self._index.grid, self._columns)
+        storage.put(f"{self._index.path}/{nodes.METADATA}", document)
         tail = tail or StoredChunk(0, 0, is_final=False)
         return PartEntry(
             records=self._index.rows,
@@ -191,8 +187,8 @@ class PartFiles:
             stored_bytes=self._file_bytes,
             metadata_digest=self._metadata_digest,
             index_digest=self._index.digest,
-            final_chunks=self._table.rows,
-            checksums_digest=self._table.digest,
+            final_chunks=self._final.rows,
+            checksums_digest=self._final.digest,
             tail_bytes=tail.raw_bytes // dtype.itemsize * dtype.stored.itemsize,
             tail_digest=tail.content_digest,
             tail_offset=tail.offset if self._shards else None,
@@ -207,6 +203,13 @@ class PartFiles:
         for chunk in earlier:
             if not chunk.is_final:  # or it was declared final as it was, and stays where it is
                 self._placement.discard(chunk)
+
+    def _list_as_final(self, chunks: list[StoredChunk]) -> None:
+        final = self._final
+        facts = np.array([(chunk.checksum, chunk.offset, chunk.length) for chunk in chunks], "i8")
+        final.append(facts if self._shards else facts[:, 0])
+        document = nodes.checksums_array(final.rows, final.grid)
+        self._context.storage.put(f"{final.path}/{nodes.METADATA}", document)
 
     def _take_chunks(self, elements: int) -> tuple[list[StoredChunk], StoredChunk | None]:
         """Return the chunks up to an element that have become final, and the unfinished one."""
@@ -297,25 +300,20 @@ def _choose_layout(
     return Grid.fit(shape[folded:], elements, record_rows), None
 
 
-class _Table:
-    """An int64 array that grows by a few rows at each commit."""
+class GrowingList:
+    """The chunks of an int64 array that grows by a few rows at each commit."""
 
-    def __init__(
-        self,
-        storage: RunStorage,
-        path: str,
-        row_shape: tuple[int, ...],
-        describe: Callable[[int, Grid], bytes],
-    ) -> None:
+    def __init__(self, storage: RunStorage, path: str, columns: int) -> None:
+        self.path, self.grid = path, nodes.list_grid(columns)
         self.rows = self.digest = 0
-        self._storage, self._path, self._describe = storage, path, describe
-        self._grid = Grid(row_shape, (_TABLE_ROWS, *row_shape))
-        self._last_chunk = b""  # kept encoded: it is a hundred times smaller so
+        self._storage = storage
+        self._last_chunk = b""  # kept encoded: it is many times smaller so
 
     def append(self, rows: NDArray[np.int64]) -> None:
-        grid, flat = self._grid, rows.reshape(-1)
+        """Write the chunks that further rows lie in."""
+        grid, flat = self.grid, rows.reshape(-1)
         if not self.rows:
-            self._storage.note_new_folder(self._path)
+            self._storage.note_new_folder(self.path)
         first = self.rows * grid.row_size
         for number, start, stop in grid.cover(first, first + len(flat)):
             if start:
@@ -323,8 +321,9 @@ class _Table:
             else:
                 chunk = np.full(grid.chunk_size, index.UNKNOWN, np.int64)
             chunk[start:stop], flat = flat[: stop - start], flat[stop - start :]
-            self._last_chunk = b"".join(frames.encode(chunk.view(np.uint8), 8, "small"))
-            self._storage.put(f"{self._path}/{grid.key(number)}", self._last_chunk)
+            codec = "small" if stop == grid.chunk_size else "unfinished"
+            self._last_chunk = b"".join(frames.encode(chunk.view(np.uint8), 8, codec))
+            key = f"{self.path}/{grid.key(number)}"
+            self._storage.put(key, self._last_chunk)
         self.rows += len(rows)
         self.digest = crc32c(rows.tobytes(), self.digest)
-        self._storage.put(f"{self._path}/{nodes.METADATA}", self._describe(self.rows, grid))

@@ -18,6 +18,7 @@ from crc32c import crc32c
 from numcodecs import CRC32C, Blosc
 
 Record = namedtuple("Record", "part row entry")
+Column = namedtuple("Column", "attrs data")  # in its Record, `entry` is the number of the row
 Entry = namedtuple(
     "Entry",
     "records first_step last_step recorded_bytes stored_bytes metadata_digest index_digest "
@@ -58,6 +59,9 @@ class Reader:
                 self.partial_steps[stage].add(step)
         for path, entry in marker["parts"].items():
             stage, name = stream_of(path, marker.get("extra", {}).get("names", {}))
+            if self.group[path].attrs["requires"] == ["table"]:
+                self._take_table(marker, path, stage, name.rpartition("@")[0])
+                continue
             if marker["attempt"] < self.removed.get(name, 0):
                 continue
             part, limit = self.group[path], self._limit(marker["attempt"], stage)
@@ -67,6 +71,20 @@ class Reader:
                     ranks = self.streams[name][row["step"], row["call"], row["repeat"]]
                     assert marker["rank"] not in ranks
                     ranks[marker["rank"]] = Record(part, row, Entry(*entry[:13]))
+
+    def _take_table(self, marker, path, stage, prefix):
+        table, entry = self.group[path], Entry(*marker["parts"][path][:13])
+        rows, orders, data = rows_of(table, entry.records), table["order"][:], table["data"][:]
+        limit = self._limit(marker["attempt"], stage)
+        for column, (name, layout, *_) in enumerate(marker["extra"]["tables"][path]["names"]):
+            if marker["attempt"] < self.removed.get(prefix + name, 0):
+                continue
+            part = Column({**table.attrs, "layout": layout}, data[:, column])
+            for number, row in enumerate(rows):
+                if row["step"] <= limit and (order := int(orders[number, column])) != -1:
+                    ranks = self.streams[prefix + name][row["step"], row["call"], row["repeat"]]
+                    assert marker["rank"] not in ranks
+                    ranks[marker["rank"]] = Record(part, {**row, "order": order}, number)
 
     def _limit(self, attempt, stage):
         reached = [(m["steps"].get(stage, -1), m["state"]) for m in self.markers[attempt]]
@@ -104,6 +122,8 @@ class Reader:
 
     def _value(self, record, key):
         part, row, entry = record
+        if isinstance(part, Column):
+            return part.data[entry]
         folded = [row[f"dim{axis}"] for axis in range(part.attrs["folded"])]
         data = self._from_shards(part, entry) if part["data"].shards else part["data"]
         array = data[row["start"] : row["stop"]].reshape([*folded, *data.shape[1:]])
@@ -136,7 +156,33 @@ class Reader:
             if "extra" in marker:
                 assert marker["extra_checksum"] == digest(marker["extra"])
             for path, entry in marker["parts"].items():
-                self._check_part(path, Entry(*entry[:13]))
+                if contents := marker.get("extra", {}).get("tables", {}).get(path):
+                    self._check_table(path, Entry(*entry[:13]), contents)
+                else:
+                    self._check_part(path, Entry(*entry[:13]))
+
+    def _check_table(self, path, entry, contents):
+        table = self.group[path]
+        attributes = {key: table.attrs[key] for key in (*PART, "block") if key in table.attrs}
+        assert entry.metadata_digest == digest([path, attributes])
+        columns = [column for column in COLUMNS if column not in ("start", "stop", "order")]
+        index = np.array(
+            [[row[c] for c in columns] for row in rows_of(table, entry.records)], "<i8"
+        )
+        assert entry.index_digest == crc32c(index.tobytes())
+        assert table["step"][: entry.records].tolist() == sorted(index[:, 0])
+        final = table["checksums"][: entry.final_chunks].tolist() if entry.final_chunks else []
+        assert entry.checksums_digest == crc32c(np.array(final, "<i8").tobytes())
+        for *place, rows, order, data in final + contents["tail"]:
+            for array, expected in ((table["order"], order), (table["data"], data)):
+                assert list(array.chunks[:2]) == attributes["block"]
+                chunk = decoded(self._chunk(array, [*place, 0][: array.ndim]))
+                assert expected == crc32c(chunk[: len(chunk) // array.chunks[0] * rows])
+        has_record = table["order"][: entry.records] != -1
+        for column, (name, _, *facts) in enumerate(contents["names"]):
+            steps = index[has_record[:, column], 0]
+            assert facts == [len(steps), steps[0], steps[-1]]
+            assert name.startswith(table["name"][column])
 
     def _check_part(self, path, entry):
         part = self.group[path]
