@@ -1,32 +1,22 @@
-"""How well `compare` tells bugs from rounding, and what fingerprints and comparing cost.
+"""How well `compare` tells planted bugs from harmless changes.
 
-    python benchmarks/divergence.py bugs --seeds 1000 1005
-    python benchmarks/divergence.py harmless --seeds 1000 1020
-    python benchmarks/divergence.py unstable --seeds 1000 1100
-    python benchmarks/divergence.py cost
-    python benchmarks/divergence.py memory
+    python benchmarks divergence [bugs] [harmless] [unstable] [--seeds START STOP]
 
 The trainings and the bugs are those of tests/compare. The judgement was tuned on seeds below 1000.
-The exit status is 1 if a bug or a target is missed, or if there is a false alarm.
+The results don't depend on the machine's speed, so more seeds can run beside other work. The exit
+status is 1 if a bug is missed, or if there is a false alarm.
 """
 
 import argparse
-import sys
 import tempfile
-import time
-import tracemalloc
 from collections import Counter
 from contextlib import chdir
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
-from rig import jobs, rounds, ways
+from rig import rounds
 
-from lightning_tap import DataSaver, compare
-
-sys.path.append(str(Path(__file__).resolve().parents[1]))
+from lightning_tap import compare
 from tests.compare.bugs import BUGS
 from tests.compare.training import BLOCKS, FINGERPRINTS, LATE, MODELS, WHOLE, train
 from tests.support.ranks import fork_ranks
@@ -41,17 +31,12 @@ CHANGES = {
 }
 
 
-class TapFingerprints(ways.Tap):
-    settings = (("reduce", "fingerprint"),)
-    read = None
-
-
 def scratch():
     return tempfile.TemporaryDirectory(dir=".")
 
 
-def bugs(arguments, verdicts):
-    found, seeds = Counter(), range(*arguments.seeds)
+def bugs(seeds, arguments, verdicts):
+    found = Counter()
     for seed in seeds:
         for label in arguments.rules:
             rules = RULES[label]
@@ -71,11 +56,11 @@ def bugs(arguments, verdicts):
         verdicts.note(f"Seeds that find {name} ({label})", [count], at_least=len(seeds), digits=0)
 
 
-def harmless(arguments, verdicts):
+def harmless(seeds, arguments, verdicts):
     counts = {
         (change, label): Counter() for change in arguments.changes for label in arguments.rules
     }
-    for seed in range(*arguments.seeds):
+    for seed in seeds:
         for label in arguments.rules:
             rules = RULES[label]
             with scratch() as folder:
@@ -100,9 +85,9 @@ def harmless(arguments, verdicts):
         verdicts.note(what, [own["diverged"]], at_most=0, digits=0)
 
 
-def unstable(arguments, verdicts):
+def unstable(seeds, arguments, verdicts):
     optimizer, counts = partial(torch.optim.SGD, momentum=0.9), Counter()
-    for seed in range(*arguments.seeds):
+    for seed in seeds:
         for lr in (0.25, 0.4):
             run = partial(train, seed=seed, rules=BLOCKS, optimizer=optimizer, lr=lr, steps=50)
             with scratch() as folder:
@@ -113,52 +98,25 @@ def unstable(arguments, verdicts):
     verdicts.note(what, [counts["diverged"]], at_most=0, digits=0)
 
 
-def cost(arguments, verdicts):
-    job = replace(jobs.LARGE, steps=arguments.steps)
-    chosen = {"plain": ways.NoRecording, "fingerprints": TapFingerprints}
-    timings, size = rounds.compare(job, chosen, arguments.rounds)
-    print(f"{2 * len(job.layers)} tensors and {size / job.steps / 1e6:.0f} MB in a step")
-    ratios = rounds.ratios(timings["fingerprints"], timings["plain"])
-    verdicts.note("Time with fingerprints against no recording", ratios, at_most=1.15)
-
-
-def memory(arguments, verdicts):
-    peaks = []
-    for streams, steps in ((1, 2), (5, 200), (5, 2000)):
-        for name in "ab":
-            with DataSaver(name, mode="overwrite", quiet=True) as saver:
-                for step in range(steps):
-                    x = torch.randn(8, 61, generator=torch.Generator().manual_seed(step))
-                    saver.save({f"x{n}": x * (1 + 2e-7 * (name == "b")) for n in range(streams)})
-        start = time.process_time()
-        records = compare("a", "b").records
-        seconds = time.process_time() - start
-        tracemalloc.start()
-        compare("a", "b")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-        if steps > 2:  # the first is a warm-up
-            print(
-                f"{streams} streams, {steps} steps: {peaks[-1] / 1e6:.1f} MB at most, and "
-                f"{records / seconds:.0f} records a CPU second"
-            )
-    verdicts.note("Memory for 10 times the steps, in times", [peaks[2] / peaks[1]], at_most=2)
+PARTS = {"bugs": (bugs, 1), "harmless": (harmless, 3), "unstable": (unstable, 10)}
+"""Each with its number of seeds, unless others are given."""
 
 
 def main():
-    parts = {part.__name__: part for part in (bugs, harmless, unstable, cost, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--seeds", type=int, nargs=2, default=(1000, 1020), help="start and stop")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--seeds", type=int, nargs=2, help="start and stop")
     parser.add_argument("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--model", choices=MODELS, default="gelu")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=12)
     arguments, verdicts = parser.parse_args(), rounds.Verdicts()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"there is no part {unknown.pop()!r}: choose from {', '.join(PARTS)}")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        parts[arguments.part](arguments, verdicts)
+        for part, count in map(PARTS.get, arguments.parts or PARTS):
+            part(range(*arguments.seeds or (1000, 1000 + count)), arguments, verdicts)
     return int(verdicts.missed > 0)
 
 

@@ -2,20 +2,25 @@
 
     python benchmarks gpu
 
-A model of GPT-2's size, with random weights in bfloat16, trains while about 0.25, 1 and 4 GB/s are
-recorded. It needs no download, and is paced to end within eight minutes. It writes table.txt, and
-trace.json for https://ui.perfetto.dev. With `--device cpu` all of it is scaled down, which shows
-only that it runs.
+Run it in a checkout, with the dependencies of the `dev` extra. It runs every test marked `cuda`.
+Then a model of GPT-2's size, with random weights in bfloat16, trains while about 0.25, 1 and 4 GB/s
+are recorded. It ends within eight minutes, even if something hangs, and writes under 10 MB:
+tests.txt, table.txt, and trace.json.gz for https://ui.perfetto.dev. With `--device cpu` all of it
+is scaled down, which shows only that it runs.
 """
 
 import argparse
+import gzip
 import json
+import multiprocessing
+import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from io import StringIO
 from pathlib import Path
@@ -26,9 +31,12 @@ from rig.jobs import KINDS, Job
 from rig.rounds import Verdicts, compare, ratios, show, spread, train
 from rig.trace import overlap
 
+ROOT = Path(__file__).resolve().parents[1]
 RATES = (0.25e9, 1e9, 4e9)
 TARGET = 1.03  # step time against no recording, as long as storage keeps up
-MOST_SECONDS = 480
+SECONDS_FOR_A_TEST, SECONDS_FOR_ALL_TESTS = 90, 200
+SECONDS_IN_ALL = 450  # from after the imports, so that the command ends within eight minutes
+LARGEST_LOG, LARGEST_TRACE = 1_000_000, 8_000_000
 KEEPS_UP = 0.005  # the share of the steady time that training may wait for storage
 LONGEST_DRAIN = 1.25  # and the time until all is stored, against no recording
 ALWAYS = (ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED)
@@ -44,6 +52,28 @@ LIMITS = {  # a rate's factor, and the most seconds and bytes of one way's turn
     "cuda": (1, 2.5, 4e9),
     "cpu": (0.002, 0.1, 1e6),
 }
+
+
+def run_tests(log, workers):
+    """Run the tests marked `cuda`, and return whether they passed, and pytest's last line."""
+    command = [sys.executable, "-u", "-m", "pytest", "-m", "cuda", "-v", "--tb=short"]
+    command += ["--continue-on-collection-errors", f"-n{workers}"]
+    # No signal ends a test that hangs inside CUDA. This ends its worker, and another takes over.
+    command += [f"--timeout={SECONDS_FOR_A_TEST}", "--timeout-method=thread"]
+    with log.open("w") as file:
+        tests = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, process_group=0)
+    try:
+        status = tests.wait(SECONDS_FOR_ALL_TESTS)
+    except subprocess.TimeoutExpired:
+        status = None
+    finally:
+        with suppress(ProcessLookupError):  # with all that they have started and left behind
+            os.killpg(tests.pid, signal.SIGKILL)
+        tests.wait()
+    log.write_bytes(log.read_bytes()[-LARGEST_LOG:])
+    if status is None:
+        return False, f"stopped after {SECONDS_FOR_ALL_TESTS} seconds"
+    return status == 0, log.read_text(errors="replace").splitlines()[-1].strip("= ")
 
 
 def job_for(base, step_seconds, rate, seconds):
@@ -95,7 +125,10 @@ def write_trace(job, file, where):
     with tempfile.TemporaryDirectory(dir=where) as folder, torch.profiler.profile() as profile:
         train(replace(job, steps=max(8, 3 * job.every)), ways.Tap, Path(folder))
     profile.export_chrome_trace(str(file))
-    copying, hidden = overlap(json.loads(file.read_text())["traceEvents"])
+    copying, hidden = overlap(json.loads(gzip.decompress(file.read_bytes()))["traceEvents"])
+    if file.stat().st_size > LARGEST_TRACE:
+        file.unlink()
+        print(f"\n{file.name} was too large to keep")
     if not copying:
         return print(f"\n{file.name} has no copy from a GPU")
     print(
@@ -104,46 +137,65 @@ def write_trace(job, file, where):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=JOBS, default="cuda")
-    parser.add_argument("--out", type=Path, default=Path("gpu-results"), help="for the two files")
-    parser.add_argument("--folder", help="where to record; by default the temporary folder")
-    parser.add_argument("--seconds", type=float, default=400, help="start no round that ends later")
-    parser.add_argument("--rounds", type=int, default=6, help="at most, for each rate")
-    arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU: install its CUDA build, or write --device cpu")
-    start = time.monotonic()
-    end = start + arguments.seconds
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    root = Path(__file__).parents[1]
-    files = sorted(root.glob("tests/**/test_cuda.py"))
-    command = [sys.executable, "-m", "pytest", "-q", *["-n6"] * torch.cuda.is_available(), *files]
-    tests = subprocess.run(command, cwd=root, check=False)
-
+def measure(arguments, folder, end):
+    """Add each rate to the table, and exit with 1 if a GPU misses the target."""
     torch.set_num_threads(1)
     base, (factor, most_seconds, most_bytes) = JOBS[arguments.device], LIMITS[arguments.device]
     train(replace(base, steps=3), ways.NoRecording, None)  # warms up
     step_seconds = train(base, ways.NoRecording, None)[1].total / base.steps
-    hardware = torch.cuda.get_device_name() if base.device == "cuda" else "CPU, scaled down"
-    verdicts, table = Verdicts(), arguments.out / "table.txt"
-    outcome = "passed" if torch.cuda.is_available() else "were skipped"
-    outcome = "FAILED" if tests.returncode else outcome
-    table.write_text(f"{hardware}, torch {torch.__version__}. The cuda tests {outcome}.\n")
-
+    verdicts = Verdicts()
     for number, rate in enumerate(rate * factor for rate in RATES):
         job = job_for(base, step_seconds, rate, min(most_seconds, most_bytes / rate))
         deadline = time.monotonic() + (end - time.monotonic()) / (len(RATES) - number)
         with redirect_stdout(text := StringIO()):
-            measured = compare(job, WAYS, arguments.rounds, arguments.folder, deadline, SELDOM)
-            report(job, *measured, verdicts)
+            report(job, *compare(job, WAYS, arguments.rounds, folder, deadline, SELDOM), verdicts)
             if number == 1:
-                write_trace(job, arguments.out / "trace.json", arguments.folder)
-        print(text.getvalue(), end="", flush=True)
-        table.write_text(table.read_text() + text.getvalue())
-    verdicts.note("Seconds in all", [time.monotonic() - start], MOST_SECONDS, digits=0)
-    return int(bool(tests.returncode or (verdicts.missed and base.device == "cuda")))
+                write_trace(job, arguments.out / "trace.json.gz", folder)
+        add_to_table(arguments.out, text.getvalue())
+    sys.exit(int(verdicts.missed > 0 and base.device == "cuda"))
+
+
+def add_to_table(out, text):
+    print(text, end="", flush=True)
+    with (out / "table.txt").open("a") as table:
+        table.write(text)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=JOBS, default="cuda")
+    parser.add_argument("--out", type=Path, default=Path("gpu-results"), help="for the results")
+    parser.add_argument("--folder", help="where to record; by default the temporary folder")
+    parser.add_argument("--seconds", type=float, default=SECONDS_IN_ALL, help="stop after so many")
+    parser.add_argument("--rounds", type=int, default=6, help="at most, for each rate")
+    arguments = parser.parse_args()
+    end, has_gpu, out = (
+        time.monotonic() + arguments.seconds,
+        arguments.device == "cuda",
+        arguments.out,
+    )
+    if has_gpu and not torch.cuda.is_available():
+        parser.error("torch sees no GPU: install its CUDA build, or write --device cpu")
+    out.mkdir(parents=True, exist_ok=True)
+    for name in ("table.txt", "trace.json.gz"):
+        (out / name).unlink(missing_ok=True)
+    hardware = torch.cuda.get_device_name() if has_gpu else "CPU, scaled down"
+    add_to_table(out, f"{hardware}, torch {torch.__version__}\n")
+
+    have_passed, summary = run_tests(out / "tests.txt", workers=6 if has_gpu else 1)
+    add_to_table(out, f"The cuda tests (see tests.txt): {summary}\n")
+
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        # The rounds are paced to end a minute early. The process is for what hangs all the same.
+        given = arguments, folder, end - 60
+        process = multiprocessing.get_context("spawn").Process(target=measure, args=given)
+        process.start()
+        process.join(max(0, end - time.monotonic()))
+        if process.is_alive():
+            process.kill()
+            process.join()
+            add_to_table(out, "\nThe measurements were stopped, since the time was up\n")
+    return int(not have_passed or process.exitcode != 0)
 
 
 if __name__ == "__main__":

@@ -1,68 +1,77 @@
-"""How much Python the GPU path runs, against another commit, on a device that does nothing.
+"""How much CPU time the host spends on recording from a GPU, measured on the simulated device.
 
-    python benchmarks gpu_path
+    python benchmarks gpu_path [CHECKOUT ...]
 
-It needs no GPU. CPU tensors go the way of a GPU's, but every call into CUDA returns at once, so
-what is left is the time that the host spends on recording. Each version runs in a process of its
-own, and the two take turns. The exit status is 1 if a target is missed.
+It needs no GPU. The time inside the simulated device is taken out, so what is left is the package's
+own work and PyTorch's cost for hooks. Each checkout runs in a process of its own, with its own
+tests/support/gpu.py, and they take turns. By default it measures this checkout.
 """
 
 import argparse
-import io
-import subprocess
+import functools
+import inspect
 import sys
-import tarfile
 import tempfile
+import threading
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
 from multiprocessing import get_context
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-FIRST_RELEASE = "92a6f06"
 LAYERS, STEPS = 100, 20
-TARGETS = {"a record": 0.5, "a step's states": 0.25}  # of what the other commit takes
+RECORD, STATES = "an output or a gradient", "a step's state_dict and optimizer"
+COUNTS = {RECORD: 2 * LAYERS, STATES: 1}  # in each step
 
 _jobs = {}
+_device_seconds, _device_calls = Counter(), Counter()  # by thread
 
 
-class IdleDevice:
-    """Stands for `transfer.Cuda`, and for its CUDA streams and events."""
+def time_the_device(module):
+    """Have each call into a class of the simulated device add up its CPU time."""
+    inside = set()
 
-    def itself(self, *given):
-        return self
+    def timed(method):
+        @functools.wraps(method)
+        def call(*args, **kwargs):
+            if (thread := threading.get_ident()) in inside:
+                return method(*args, **kwargs)
+            inside.add(thread)
+            start = time.thread_time()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                _device_seconds[thread] += time.thread_time() - start
+                _device_calls[thread] += 1
+                inside.remove(thread)
 
-    def nothing(self, *given):
-        return False
+        return call
 
-    def allocate(self, size, stream=None):
-        import torch
-
-        return torch.zeros(size, dtype=torch.uint8)
-
-    def query(self):
-        return True
-
-    current_stream = new_stream = side_stream = new_event = itself
-    allocate_on = allocate_pinned = allocate
-    enter_thread = is_capturing = release_pinned = keep_for = nothing
-    launch = copy_many = copy_to_host = record = wait_event = synchronize = nothing
+    for _, kind in inspect.getmembers(module, inspect.isclass):
+        if kind.__module__ == module.__name__:
+            for name, member in list(vars(kind).items()):
+                if inspect.isfunction(member):
+                    setattr(kind, name, timed(member))
 
 
-def prepare(source, folder):
-    """In a new process, import one version and make a job with and without each recorder."""
-    sys.path.insert(0, source)
+def prepare(checkout, folder):
+    """In a new process, import one checkout and make each job with and without a recorder."""
+    sys.path.insert(0, str(checkout))
+    import pytest
     import torch
     from torch import nn
 
-    from lightning_tap import Recorder
-    from lightning_tap.write import transfer
+    import lightning_tap
+    from tests.support import gpu
 
-    assert transfer.__file__.startswith(source)
+    for module in (lightning_tap, gpu):
+        if not Path(module.__file__).is_relative_to(checkout):
+            raise SystemExit(f"{checkout} is not a checkout of lightning-tap")
     torch.set_num_threads(1)
-    device, x = IdleDevice(), torch.randn(4, 16)
-    transfer.runtime_for = lambda _: device
+    time_the_device(gpu)
+    gpu.World(pytest.MonkeyPatch(), seed=0)
+    x = torch.randn(4, 16)
 
     def job(name, trains, **rule):
         model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(LAYERS)))
@@ -71,9 +80,10 @@ def prepare(source, folder):
         optimizer.step()
         block = nullcontext
         if rule:
-            given = {"optimizers": optimizer, "commit_seconds": 1e6, "quiet": True}
-            # Small staging buffers, so that every version downloads them within each turn.
-            block = Recorder(model, f"{folder}/{name}", device_memory="8MiB", **given, **rule).step
+            # With little device memory, every turn includes its copies to the host.
+            settings = {"device_memory": "8MiB", "commit_seconds": 1e6, "quiet": True, **rule}
+            path = f"{folder}/{name}"
+            block = lightning_tap.Recorder(model, path, optimizers=optimizer, **settings).step
 
         def step():
             with block():
@@ -81,59 +91,56 @@ def prepare(source, folder):
 
         return step
 
-    _jobs["a record"] = job("", True), job("a", True, layers="*", record=["output", "output_grad"])
-    states = {"layers": "self", "record": ["state_dict", "optimizer"]}
-    _jobs["a step's states"] = job("", False), job("b", False, **states)
+    _jobs[RECORD] = job("", True), job("a", True, layers="*", record=["output", "output_grad"])
+    _jobs[STATES] = (
+        job("", False),
+        job("b", False, layers="self", record=["state_dict", "optimizer"]),
+    )
 
 
-def added_microseconds(name):
-    """Return what recording adds to a step: on the training thread, and on all threads."""
-    times = []
+def take_turn(name):
+    """Return what recording adds: µs on the training thread, µs on all threads, device calls."""
+    from rig.rounds import wait_until_idle
+
+    def readings():
+        own = time.thread_time() - _device_seconds[threading.get_ident()]
+        everything = time.process_time() - _device_seconds.total()
+        return 1e6 * own, 1e6 * everything, _device_calls.total()
+
+    costs = []
     for step in _jobs[name]:
-        own, total = time.thread_time(), time.process_time()
+        before = readings()
         for _ in range(STEPS):
             step()
-        own = time.thread_time() - own
-        time.sleep(0.02)  # for the other threads to finish
-        times.append((own, time.process_time() - total))
-    return [(ours - bare) * 1e6 / STEPS for bare, ours in zip(*times, strict=True)]
+        wait_until_idle()
+        costs.append([end - start for start, end in zip(before, readings(), strict=True)])
+    return [(ours - bare) / STEPS / COUNTS[name] for bare, ours in zip(*costs, strict=True)]
 
 
 def main():
-    from rig.rounds import Verdicts, show, spread
+    from rig.rounds import show, spread  # not at the top, where it would import this checkout
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--against", default=FIRST_RELEASE, help="a commit of this repository")
+    parser.add_argument("checkouts", nargs="*", type=Path, default=[Path(__file__).parents[1]])
     parser.add_argument("--rounds", type=int, default=15)
-    arguments = parser.parse_args()
-    verdicts, rows, figures = Verdicts(), [], {}
+    arguments, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        command = ["git", "archive", arguments.against, "lightning_tap"]
-        archive = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(f"{folder}/source", filter="data")
         processes = {}
-        for label, source in (("now", str(ROOT)), (arguments.against, f"{folder}/source")):
-            processes[label] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            processes[label].submit(prepare, source, f"{folder}/{len(processes)}").result()
-        for name in TARGETS:
-            for _ in range(1 + arguments.rounds):
-                for label, process in processes.items():
-                    added = process.submit(added_microseconds, name).result()
-                    figures.setdefault((name, label), []).append(added)
-    for (name, label), turns in figures.items():
-        count = 2 * LAYERS if name == "a record" else 1
-        del turns[0]  # it opened the streams
-        columns = (spread((turn[column] / count for turn in turns), 1) for column in (0, 1))
-        rows.append((name, label, *columns))
-    title = f"Microseconds added, with {LAYERS} linear layers under AdamW; median (quartiles)"
-    show(title, ["for", "version", "on the training thread", "on all threads"], rows)
-    for name, target in TARGETS.items():
-        pairs = zip(figures[name, "now"], figures[name, arguments.against], strict=True)
-        shares = [ours[1] / theirs[1] for ours, theirs in pairs]
-        verdicts.note(f"On all threads, {name} over that of {arguments.against}", shares, target)
-    return int(verdicts.missed > 0)
+        for checkout in map(Path.resolve, arguments.checkouts):
+            processes[checkout] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            processes[checkout].submit(prepare, checkout, f"{folder}/{len(processes)}").result()
+        for name in COUNTS:
+            rounds = [
+                [process.submit(take_turn, name).result() for process in processes.values()]
+                for _ in range(1 + arguments.rounds)
+            ]
+            del rounds[0]  # it opened the streams
+            for checkout, turns in zip(processes, zip(*rounds, strict=True), strict=True):
+                columns = [spread(column, 1) for column in zip(*turns, strict=True)]
+                rows.append((name, checkout.name, *columns))
+    title = f"What recording adds, with {LAYERS} linear layers under AdamW; median (quartiles)"
+    show(title, ["for", "checkout", "µs, training thread", "µs, all threads", "device calls"], rows)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

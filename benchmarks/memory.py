@@ -1,6 +1,6 @@
 """How much a process grows while 2 GB go through `host_memory="64MiB"`.
 
-    python benchmarks/memory.py [CASE ...]
+    python benchmarks memory [CASE ...]
 
 Each case runs in a fresh process, and saves as fast as it can, so the budget is always used up.
 A thread samples the resident size every millisecond. Afterwards the run is read back and deleted.

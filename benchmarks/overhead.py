@@ -1,6 +1,6 @@
 """How much training time each way of recording adds, in one run.
 
-    python benchmarks overhead
+    python benchmarks overhead [--sizes large small] [--chart overhead.png]
 
 A small transformer trains on one thread. Every way stores the same tensors: the outputs of its
 layers and their gradients. The ways take turns in each round, and a way's clock stops when its last
@@ -18,15 +18,10 @@ from matplotlib.figure import Figure
 from rig import jobs, ways
 from rig.rounds import Verdicts, compare, let_memory_cool, ratios, show, spread, warm_the_cache
 
-JOBS = {"large": replace(jobs.LARGE, steps=40), "small": jobs.SMALL}
+JOBS = {"large": jobs.LARGE, "small": jobs.SMALL}
 TARGETS = {"large": 0.75, "small": 0.5}  # of the time that the best torch.save way adds
 LARGE_AGAINST_BLOCKING = 0.25
-CLOSE = (ways.NO_RECORDING, ways.FLOOR, ways.TAP, ways.THREADED, ways.BLOCKING)
-PEERS = ("TensorDict memmap", "TensorStore")
-WAYS = ways.WAYS | {
-    "lightning-tap, stats": ways.TapStats,
-    "lightning-tap, idle window": ways.TapWindow,
-}
+IN_EVERY_ROUND = (ways.NO_RECORDING, ways.TAP, ways.THREADED, ways.BLOCKING)
 
 
 def added(timings, label, other):
@@ -76,23 +71,21 @@ def draw(results, file):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sizes", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--sizes", nargs="+", choices=JOBS, default=["large"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="by default 40 large ones, or 400 small ones")
-    parser.add_argument("--all", action="store_true", help="also zarr, stats and a window")
+    parser.add_argument("--steps", type=int, help="by default 20 large ones, or 200 small ones")
     parser.add_argument("--chart", help="also draw the times in this PNG file")
     parser.add_argument("--warm", action="store_true", help="warm the page cache for each turn")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    chosen = {label: WAYS[label] for label in (WAYS if arguments.all else CLOSE + PEERS)}
-    verdicts, others = Verdicts(), WAYS.keys() - CLOSE
+    verdicts, others = Verdicts(), ways.WAYS.keys() - IN_EVERY_ROUND
     level = warm_the_cache if arguments.warm else let_memory_cool
     results = {}
     for size in arguments.sizes:
         job = replace(JOBS[size], steps=arguments.steps or JOBS[size].steps)
         measured = compare(
-            job, chosen, arguments.rounds, arguments.folder, seldom=others, level=level
+            job, ways.WAYS, arguments.rounds, arguments.folder, seldom=others, level=level
         )
         report(size, job, *measured, verdicts)
         results[size] = measured[0]

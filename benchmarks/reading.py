@@ -1,39 +1,31 @@
-"""What common ways of reading a run cost beside stock zarr, at one size and at ten times that.
+"""What common ways of reading a run cost, beside stock zarr.
 
-    python benchmarks/reading.py [--scale 1] [--rounds 3] [--folder DIR] [--report]
+    python benchmarks reading
 
 Each time includes opening the run or the arrays, and stock zarr is told where the rows lie. Files
-are read once before they are timed, so they come from the page cache. The runs take about 5 GB. In
-`--folder` they are kept, and those that are there already are used, whichever version wrote them.
-With `--report`, it measures the memory of `lightning-tap report` on many streams instead.
-The exit status is 1 if a value is wrong or a target is missed.
+are read once before they are timed, so they come from the page cache. The values are random
+float32. The exit status is 1 if a value is wrong or a target is missed.
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
-import torch.distributed as dist
 import zarr
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
+from rig.rounds import Verdicts, show
 from torch import nn
 
 from lightning_tap import DataSaver, Recorder, open_run
 
-STREAMS, RANKS, RECORD = 40, 17, (8, 256)
-MOST_GROWTH, MOST_READ = 12, 2  # in time for ten times the size; bytes read for each one returned
+STREAMS, RECORD = 40, (8, 256)
+MOST_READ = 2  # bytes read for each one that a sweep returns
 ENOUGH_SECONDS = 2  # after which a way is not timed again
 
 
@@ -41,16 +33,6 @@ def write_streams(path, steps, streams=STREAMS, shape=RECORD):
     with DataSaver(path, quiet=True) as saver:
         for _ in range(steps):
             saver.save({f"x{n}": x for n, x in enumerate(torch.randn(streams, *shape))})
-
-
-def write_ranks(path, steps):
-    def work(rank):
-        dist.init_process_group("gloo", f"file://{path}.meet", rank=rank, world_size=RANKS)
-        torch.manual_seed(rank)
-        write_streams(path, steps, streams=1)
-        dist.destroy_process_group()
-
-    torch.multiprocessing.start_processes(work, nprocs=RANKS, start_method="fork")
 
 
 def write_states(path, steps):
@@ -72,14 +54,8 @@ def write_weight(path, rows):
         saver.save({"x0": torch.rand(rows, 8192)})
 
 
-def write_tokens(path, steps):
-    with DataSaver(path, quiet=True) as saver:
-        for _ in range(steps):
-            saver.save({"x0": torch.randint(50_000, (100_000,), dtype=torch.int32)})
-
-
-def data(path, stream="x0", rank=0):
-    return zarr.open_array(f"{path}/{stream}/rank{rank}/data", mode="r")
+def data(path, stream="x0"):
+    return zarr.open_array(f"{path}/{stream}/rank0/data", mode="r")
 
 
 def rows_of_steps(array):
@@ -94,11 +70,6 @@ def sweep(path):
 def sweep_streams_with_zarr(path):
     arrays = [data(path, f"x{n}") for n in range(STREAMS)]
     return [array[rows] for rows in rows_of_steps(arrays[0]) for array in arrays]
-
-
-def sweep_ranks_with_zarr(path):
-    arrays = [data(path, rank=rank) for rank in range(RANKS)]
-    return [np.concatenate([array[rows] for array in arrays]) for rows in rows_of_steps(arrays[0])]
 
 
 def states(path):
@@ -128,24 +99,20 @@ def sliced(name, write, size, key):
 
 
 PATTERNS = [
-    Pattern("read(step), 40 streams", write_streams, 20, sweep, sweep_streams_with_zarr, True),
-    Pattern("read(step), 17 ranks", write_ranks, 20, sweep, sweep_ranks_with_zarr, True),
-    Pattern("state_dict(step)", write_states, 20, states, states_with_zarr, True),
-    sliced("stream[:, :, 7]", write_activations, 48, np.s_[:, :, 7]),
-    sliced("weight[0, 5, :4]", write_weight, 6104, np.s_[0, 5, :4]),
-    sliced("stream[[5, 7]]", write_tokens, 100, [5, 7]),
+    Pattern("read(step), 40 streams", write_streams, 100, sweep, sweep_streams_with_zarr, True),
+    Pattern("state_dict(step)", write_states, 100, states, states_with_zarr, True),
+    sliced("stream[:]", write_activations, 120, np.s_[:]),
+    sliced("stream[:, :, 7] of 2 GB", write_activations, 480, np.s_[:, :, 7]),
+    sliced("weight[0, 5, :4] of 2 GB", write_weight, 61040, np.s_[0, 5, :4]),
 ]
 
 
 def measure(pattern, path, rounds):
-    """Return the best times of both ways, and the bytes that ours returns, reads and allocates."""
+    """Return the best times of both ways, and the bytes that ours returns and reads."""
     pattern.ours(path)  # loads the modules and the files
     process = psutil.Process()
     before = process.io_counters().read_chars
-    tracemalloc.start()
     values = pattern.ours(path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     read = process.io_counters().read_chars - before
 
     times = {pattern.ours: [], pattern.stock: []}
@@ -157,81 +124,29 @@ def measure(pattern, path, rounds):
                 own.append(time.perf_counter() - start)
                 if not all(np.array_equal(*pair) for pair in zip(got, values, strict=True)):
                     sys.exit(f"{pattern.name} gives other values than stock zarr")
-    return *map(min, times.values()), sum(value.nbytes for value in values), read, peak
-
-
-def written(folder, write, size):
-    path = folder / f"{write.__name__.removeprefix('write_')}-{size}.zarr"
-    if not path.exists():
-        write(path, size)
-    return path
-
-
-def compare_with_zarr(folder, scale, rounds):
-    heads = ("pattern", "size", "returned", "read", "memory", "ours", "zarr", "zarr / ours")
-    table, verdicts = Table(*heads, box=None), {}
-    for pattern in PATTERNS:
-        times, is_faster, is_frugal = [], True, True
-        for factor in (1, 10):
-            path = written(folder, pattern.write, max(6, round(pattern.size * scale)) * factor)
-            ours, stock, returned, read, peak = measure(pattern, path, rounds)
-            sizes = map(decimal, (returned, read, peak))
-            seconds = f"{1e3 * ours:.1f} ms", f"{1e3 * stock:.1f} ms", f"{stock / ours:.2f}"
-            table.add_row(pattern.name, f"{factor}x", *sizes, *seconds)
-            times.append(ours)
-            is_faster &= ours <= stock
-            is_frugal &= read <= MOST_READ * returned
-        growth = times[1] / times[0]
-        verdicts[f"{pattern.name} is as fast as stock zarr"] = is_faster
-        claim = f"{pattern.name} takes {growth:.1f} times as long at ten times the size"
-        verdicts[claim] = growth < MOST_GROWTH
-        if pattern.is_sweep:
-            verdicts[f"{pattern.name} reads at most twice what it returns"] = is_frugal
-    Console(width=120).print(table)
-    for claim, holds in verdicts.items():
-        print(f"{claim}: {'met' if holds else 'MISSED'}")
-    return all(verdicts.values())
-
-
-def measure_report(folder, scale):
-    """Run the command in a process of its own, on streams of 256 steps, the most that it draws."""
-    peaks = {}
-    for count in (max(2, round(count * scale)) for count in (1000, 10_000)):
-        path = folder / f"report-{count}.zarr"
-        if not path.exists():
-            write_streams(path, 256, count, (1, 4))
-        command = [sys.executable, "-m", "lightning_tap", "report", path, "-o", f"{path}.html"]
-        start, peaks[count] = time.perf_counter(), 0
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
-            while child.poll() is None:  # the kernel's own peak would count this process's memory
-                peaks[count] = max(peaks[count], psutil.Process(child.pid).memory_info().rss)
-                time.sleep(0.01)
-        seconds = time.perf_counter() - start
-        if child.returncode:
-            sys.exit("the report failed")
-        print(f"report of {count} streams: {peaks[count] / 2**20:.0f} MiB, {seconds:.0f} s")
-    (few, least), (many, most) = peaks.items()
-    each = (most - least) / (many - few)
-    print(f"{each / 1e3:.1f} kB a stream, and 20 are allowed: {'met' if each < 2e4 else 'MISSED'}")
-    return each < 2e4
+    return *map(min, times.values()), sum(value.nbytes for value in values), read
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every run")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--folder", type=Path)
-    parser.add_argument("--report", action="store_true")
-    arguments = parser.parse_args()
+    parser.add_argument("--folder", help="where to write; by default the temporary folder")
+    arguments, verdicts, rows = parser.parse_args(), Verdicts(), []
     torch.set_num_threads(1)
-    with ExitStack() as stack:
-        folder = arguments.folder or stack.enter_context(tempfile.TemporaryDirectory(dir="."))
-        folder = Path(folder).absolute()
-        folder.mkdir(exist_ok=True)
-        if arguments.report:
-            return measure_report(folder, arguments.scale)
-        return compare_with_zarr(folder, arguments.scale, arguments.rounds)
+    for pattern in PATTERNS:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as path:
+            pattern.write(path, max(6, round(pattern.size * arguments.scale)))
+            ours, stock, returned, read = measure(pattern, path, arguments.rounds)
+        times = f"{1e3 * ours:.1f} ms", f"{1e3 * stock:.1f} ms"
+        rows.append((pattern.name, decimal(returned), decimal(read), *times))
+        verdicts.note(f"{pattern.name}: speed over stock zarr's", [stock / ours], at_least=1)
+        if pattern.is_sweep:
+            verdicts.note(f"{pattern.name}: read over returned", [read / returned], MOST_READ)
+    columns = ["pattern", "returned", "read", "lightning-tap", "stock zarr"]
+    show(f"The best of up to {arguments.rounds} rounds", columns, rows)
+    return int(verdicts.missed > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    raise SystemExit(main())

@@ -1,6 +1,6 @@
 """How fast `ReplayLoader` is, what memory it takes and how well it mixes, in one run.
 
-    python benchmarks/replay.py
+    python benchmarks replay
 
 The rows are 768 floats, in batches of 4,096. Each round runs the ways in random order, with the
 files in the page cache. This needs Linux: memory is measured in new processes, from /proc.
@@ -146,7 +146,7 @@ def mixing(folder, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batches", type=int, default=128, help="of 12.6 MB each")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory", default="1GiB", help="for the rate from Zarr")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()

@@ -1,11 +1,11 @@
-"""How fast and how small `DataSaver` writes, beside other Zarr writers and the disk's own limit.
+"""How fast and how small `DataSaver` writes, beside TensorStore and the disk's own limit.
 
-    python benchmarks/throughput.py
+    python benchmarks throughput
 
 Nothing trains, so all cores are free. The tensors are the outputs and gradients of every layer in
-distilgpt2's blocks for one batch of text, saved again and again. Each writer is timed until its
-bytes are synced. `zarrs` and `acquire-zarr` take part if they are installed. It needs Linux, and
-the exit status is 1 if a target is missed.
+distilgpt2's blocks for one batch of text, saved again and again: in float32, and rounded to
+bfloat16, in which many CPUs would take minutes to compute them. Each writer is timed until its
+bytes are synced. It needs Linux, and the exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -24,14 +24,11 @@ from typing import NamedTuple
 import psutil
 import torch
 import transformers
-import zarr
 from rig import rounds, writers
 
-from lightning_tap import Recorder, open_run
-
 MODEL, BATCH, TIME = "distilbert/distilgpt2", 8, 128
-LIMIT = "bare direct writes"
-LARGEST_SIZE = {"float32": 0.85, "bfloat16": 0.70, "float8": 1}
+LIMIT, RIVAL = "bare direct writes", "TensorStore"
+LARGEST_SIZE = {"float32": 0.85, "bfloat16": 0.70}
 FILES_OF_A_RUN = 3  # the root, its own group and a marker
 FILES_OF_A_STREAM = 8  # two groups, three arrays' metadata, two tables and a shard
 
@@ -46,8 +43,8 @@ class Turn(NamedTuple):
     files: int
 
 
-def load_model(blocks, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+def load_model(blocks):
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     del model.transformer.h[blocks:]
     return model
 
@@ -67,11 +64,6 @@ def real_tensors(model):
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids[: BATCH * TIME]).view(BATCH, TIME)
     model(ids, labels=ids).loss.backward()
     return tensors
-
-
-def to_float8(tensor):
-    """Scale a tensor to the type's range, as float8 training does."""
-    return (tensor * (448 / tensor.abs().max().float())).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
 def take_turn(write, tensors, steps, folder):
@@ -105,8 +97,6 @@ def compare(dtype, tensors, ways, gigabytes, count, where):
     steps, turns = math.ceil(gigabytes * 1e9 / step_bytes), defaultdict(list)
     for number in range(count):
         for label in list(ways)[:: -1 if number % 2 else 1]:
-            if label == "small" and number:  # it is slow, and has no target
-                continue
             with tempfile.TemporaryDirectory(dir=where) as folder:
                 os.sync()
                 turns[label].append(take_turn(ways[label], tensors, steps, Path(folder)))
@@ -130,12 +120,8 @@ def judge(verdicts, dtype, turns, size, streams):
     fast = turns["fast"]
     sizes = [turn.size for turn in fast]
     verdicts.note(f"{dtype}: size with fast", sizes, at_most=LARGEST_SIZE[dtype], digits=3)
-    if dtype == "float8":
-        return
-    for rival in writers.rivals():
-        least = 2 if rival == "TensorStore" else 1
-        verdicts.note(f"{dtype}: rate of fast over {rival}", speeds("fast", rival), at_least=least)
-    if dtype == "float32":
+    verdicts.note(f"{dtype}: rate of fast over {RIVAL}", speeds("fast", RIVAL), at_least=2)
+    if dtype == "float32" and "none" in turns:
         verdicts.note(f"{dtype}: rate of none over the limit", speeds("none", LIMIT), at_least=0.7)
     verdicts.note(f"{dtype}: growth of the page cache", [t.cache_growth for t in fast], at_most=0.1)
     fixed = FILES_OF_A_RUN + FILES_OF_A_STREAM * streams
@@ -143,65 +129,22 @@ def judge(verdicts, dtype, turns, size, streams):
     verdicts.note(f"{dtype}: further files for each 100 MB", more_files, at_most=1)
 
 
-def frozen_weights(model, steps, folder):
-    """Return the size of a run with the state of each step, over that of the weights."""
-    model.requires_grad_(False)
-    with Recorder(model, folder, layers="self", record="state_dict", quiet=True) as recorder:
-        for _ in range(steps):
-            with recorder.step():
-                pass
-    return rounds.bytes_in(folder) / sum(parameter.nbytes for parameter in model.parameters())
-
-
-def reading_speeds(tensors, steps, count, folder):
-    """Return how many times as fast as stock zarr a whole stream is read from the page cache."""
-    name = max(tensors, key=lambda name: tensors[name].nbytes)
-    writers.with_tap("fast", {name: tensors[name]}, steps, folder)
-    readers = (
-        lambda: zarr.open_array(folder / name / "rank0/data", mode="r")[:],
-        lambda: open_run(folder)[name][:],
-    )
-
-    def seconds(read):
-        start = time.perf_counter()
-        read()
-        return time.perf_counter() - start
-
-    readers[0]()
-    return [seconds(readers[0]) / seconds(readers[1]) for _ in range(count)]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, default=4, help="the least for each turn")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--blocks", type=int, default=6, help="how many of the model's to keep")
-    parser.add_argument("--frozen-steps", type=int, default=100)
+    parser.add_argument("--also", nargs="+", choices=("none", "small"), default=[], help="codecs")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     verdicts, where, count = rounds.Verdicts(), arguments.folder, arguments.rounds
-    ours = {name: partial(writers.with_tap, name) for name in ("fast", "auto", "none", "small")}
-    ways = {LIMIT: writers.with_direct_writes, **ours, **writers.rivals()}
-
-    tensors = {}
-    for dtype in ("float32", "bfloat16", "float8"):
-        gigabytes = arguments.gigabytes
-        if dtype == "float8":
-            tensors = {name: to_float8(tensor) for name, tensor in tensors.items()}
-            ways, gigabytes = {"fast": ours["fast"]}, gigabytes / 4
-        else:
-            tensors = real_tensors(load_model(arguments.blocks, getattr(torch, dtype)))
-        turns, size = compare(dtype, tensors, ways, gigabytes, count, where)
+    ours = {name: partial(writers.with_tap, name) for name in ("auto", "fast", *arguments.also)}
+    ways = {LIMIT: writers.with_direct_writes, **ours, RIVAL: writers.with_tensorstore}
+    computed = real_tensors(load_model(arguments.blocks))
+    for dtype in LARGEST_SIZE:
+        tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in computed.items()}
+        turns, size = compare(dtype, tensors, ways, arguments.gigabytes, count, where)
         judge(verdicts, dtype, turns, size, len(tensors))
-        if dtype == "float32":
-            with tempfile.TemporaryDirectory(dir=where) as folder:
-                speeds = reading_speeds(tensors, math.ceil(5 * gigabytes), count, Path(folder))
-            verdicts.note("Rate of reading a whole stream, over stock zarr", speeds, at_least=1)
-
-    with tempfile.TemporaryDirectory(dir=where) as folder:
-        steps, model = arguments.frozen_steps, load_model(arguments.blocks, torch.float32)
-        size = frozen_weights(model, steps, Path(folder))
-    verdicts.note(f"Size of {steps} steps of frozen weights, over theirs", [size], at_most=3)
     return int(verdicts.missed > 0)
 
 

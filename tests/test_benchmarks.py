@@ -1,70 +1,139 @@
-"""The benchmarks of recording still run, scaled down. Their figures are not judged here."""
+"""The benchmarks run, scaled down, and check what they store. Their speeds are not judged here."""
 
-import subprocess
+import gzip
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.checks import ROOT
+from tests.support.checks import PYTHONPATH, ROOT, run_python
 
 BENCHMARKS = ROOT / "benchmarks"
 
 
-def run(name, *arguments):
-    command = [sys.executable, BENCHMARKS, name.removesuffix(".py"), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=500, check=False)
-    assert done.returncode == ("MISSED" in done.stdout and name != "gpu.py"), done.stderr
-    assert "Traceback" not in done.stderr and "has a wrong" not in done.stderr
-    return done.stdout
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
 
 
-@pytest.mark.slow
-def test_the_gpu_command_on_a_cpu():
-    assert "Seconds in all" in run("gpu.py", "--device", "cpu", "--rounds", "1")
-    table = Path("gpu-results/table.txt").read_text()
-    assert table.count("blocking .cpu() in the hook") == table.count("The tap's steps") == 3
-    assert "No time" not in table
-    assert "aten::linear" in Path("gpu-results/trace.json").read_text()
+def run(command, then="benchmark.main()"):
+    """Return what a benchmark prints. A wrong value ends it with an error, but a miss does not."""
+    name, *arguments = command.split()
+    code = f"""
+        import dataclasses, sys
+        sys.path.insert(0, {str(BENCHMARKS)!r})
+        if __name__ == "__main__":
+            from rig import jobs
+            jobs.SMALL = dataclasses.replace(jobs.SMALL, blocks=1)
+            import {name} as benchmark
+            {then}
+    """
+    return run_python(code, *arguments)
 
 
-@pytest.mark.slow
-def test_the_breakdown_has_a_line_for_each_stage():
-    lines = run("breakdown.py", "--steps", "8", "--sizes", "small").splitlines()
-    assert sum(line.lstrip().startswith("+ ") for line in lines) == 6
+def figures_of(label, text):
+    """Return the first number in each row of a table that has this label."""
+    return [float(found) for found in re.findall(rf"(?m)^ *{re.escape(label)}  +(-?[\d.]+)", text)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("command", "verdicts"),
+    ("command", "rows"),
     [
-        ("overhead.py --sizes small --steps 2 --rounds 1 --all --chart chart.png", 1),
-        ("gpu_path.py --against HEAD --rounds 1", 2),
-        ("summaries.py --sizes small --steps 1 --rounds 1", 1),
-        ("bookkeeping.py --streams 20 --steps 30 --rounds 1", 9),
+        ("overhead --sizes small --steps 2 --rounds 1 --chart chart.png", ["lightning-tap"]),
+        ("steady --sizes small --turns 1", ["lightning-tap", "reduce: moments"]),
+        ("reading --scale 0.01 --rounds 1", ["state_dict(step)", "stream[:]"]),
     ],
 )
-def test_the_others(command, verdicts):
-    lines = run(*command.split()).splitlines()
-    assert sum(line.endswith((": met", ": MISSED")) for line in lines) == verdicts
-
-
-def test_the_entry_point_lists_every_benchmark():
-    names = [line.split()[0] for line in run("--help").splitlines()[2:]]
-    assert {"overhead", "throughput", "gpu"} < set(names)
-    assert all((BENCHMARKS / f"{name}.py").exists() for name in names)
+def test_a_benchmark_gives_its_figures(command, rows):
+    text = run(f"{command} --folder .")
+    assert [len(figures_of(row, text)) for row in rows] == [1] * len(rows), text
 
 
 @pytest.mark.slow
-def test_the_writers_side_by_side():
-    sizes = "--gigabytes 0.01 --rounds 1 --blocks 1 --frozen-steps 3"
-    lines = run("throughput.py", *sizes.split()).splitlines()
-    assert sum(line.endswith((": met", ": MISSED")) for line in lines) >= 12
-    assert all(line.endswith(": met") for line in lines if "size" in line.lower() and ";" in line)
+def test_real_activations_are_stored_as_small_as_the_targets_say():
+    text = run("throughput --gigabytes 0.01 --rounds 1 --blocks 1")
+    assert len(figures_of("TensorStore", text)) == 2
+    assert re.findall(r"size with fast.*: (\w+)", text) == ["met", "met"]
 
 
-def test_a_way_that_stores_a_wrong_value_is_caught(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
+@pytest.mark.slow
+def test_the_sweep_of_compare_raises_no_false_alarm():
+    text = run("divergence harmless --seeds 100 101 --changes sums --rules fingerprints --steps 2")
+    assert text.endswith("{'rounding': 1}): 0; at most 0: met\n")
+
+
+@pytest.mark.slow
+def test_the_gpu_path_goes_through_the_simulated_device():
+    row = re.search(r"an output or a gradient .*", run("gpu_path --rounds 1"))[0]
+    assert float(row.split()[-1]) >= 1  # each tensor is copied by a call into the device
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it tunes glibc")
+def test_replay_is_timed_beside_its_rivals():
+    then = "benchmark.record(here := benchmark.Path(), 2); print(benchmark.rates(here, '1GiB', 1))"
+    assert len(re.findall(r"': \[\d+\.\d+\]", run("replay", then))) == 6
+
+
+def test_the_entry_point_lists_every_benchmark():
+    listing = run_python(f"import runpy; runpy.run_path({str(BENCHMARKS)!r}, run_name='__main__')")
+    names = [line.split()[0] for line in listing.splitlines()[2:]]
+    assert names == sorted(file.stem for file in BENCHMARKS.glob("[a-z]*.py"))
+
+
+def test_a_median_beyond_its_target_is_a_miss(capsys):
+    from rig.rounds import Verdicts
+
+    verdicts = Verdicts()
+    verdicts.note("a", [1, 2, 9], at_most=2)
+    verdicts.note("b", [1, 3, 9], at_most=2)
+    verdicts.note("c", [1, 1, 9], at_least=2)
+    assert re.findall(r"(?m)\w+$", capsys.readouterr().out) == ["met", "MISSED", "MISSED"]
+    assert verdicts.missed == 2
+
+
+@pytest.fixture
+def gpu_tests(monkeypatch, tmp_path):
+    """Give the GPU command a project of three tests, of which one is not marked and one hangs."""
+    import gpu
+
+    Path("pytest.ini").write_text("[pytest]\nmarkers = cuda\n")
+    Path("test_anywhere.py").write_text(
+        "import pytest, time\n"
+        "def test_unmarked(): assert False\n"
+        "@pytest.mark.cuda\n"
+        "def test_hanging(): time.sleep(600)\n"
+        "@pytest.mark.cuda\n"
+        "def test_passing(): pass\n"
+    )
+    monkeypatch.setattr(gpu, "ROOT", tmp_path)
+    return gpu
+
+
+@pytest.mark.slow
+def test_the_gpu_command_goes_on_after_a_test_that_hangs(monkeypatch, gpu_tests):
+    monkeypatch.setattr(gpu_tests, "SECONDS_FOR_A_TEST", 1)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--device", "cpu", "--rounds", "1", "--folder", "."])
+    assert gpu_tests.main() == 1
+    table = Path("gpu-results/table.txt").read_text()
+    assert "1 failed, 1 passed" in table
+    assert table.count("blocking .cpu() in the hook") == table.count("The tap's steps") == 3
+    assert "No time" not in table and "stopped" not in table
+    assert b"aten::linear" in gzip.decompress(Path("gpu-results/trace.json.gz").read_bytes())
+
+
+def test_the_gpu_command_ends_when_its_time_is_up(monkeypatch, gpu_tests):
+    monkeypatch.setattr(gpu_tests, "SECONDS_FOR_ALL_TESTS", 0.2)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--device", "cpu", "--seconds", "0.3"])
+    assert gpu_tests.main() == 1
+    table = Path("gpu-results/table.txt").read_text()
+    assert "stopped after 0.2 seconds" in table and "the time was up" in table
+
+
+def test_a_way_that_stores_a_wrong_value_is_caught():
     from rig import jobs, rounds, ways
 
     class Careless(ways.BlockingSave):
@@ -75,8 +144,7 @@ def test_a_way_that_stores_a_wrong_value_is_caught(monkeypatch):
         rounds.compare(jobs.Job(2, 4, 8, 1, steps=2), {"careless": Careless}, 1)
 
 
-def test_after_the_deadline_only_the_main_ways_end_their_round(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(BENCHMARKS)
+def test_after_the_deadline_only_the_main_ways_end_their_round(capsys):
     import gpu
     from rig import jobs, rounds
 
@@ -87,8 +155,7 @@ def test_after_the_deadline_only_the_main_ways_end_their_round(monkeypatch, caps
     assert "No time was left for blocking .cpu() in the hook, blocking" in capsys.readouterr().out
 
 
-def test_overlap_counts_the_time_that_copies_share_with_any_kernel(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
+def test_overlap_counts_the_time_that_copies_share_with_any_kernel():
     from rig.trace import overlap
 
     spans = [("kernel", "a", 0, 10), ("kernel", "b", 5, 10), ("kernel", "c", 18, 9)]

@@ -82,7 +82,7 @@ class Job:
 
 
 LARGE = Job(batch=8, time=128, width=256, blocks=2, steps=20)
-SMALL = Job(batch=2, time=16, width=64, blocks=8, steps=400)
+SMALL = Job(batch=2, time=16, width=64, blocks=8, steps=200)
 
 
 @cache

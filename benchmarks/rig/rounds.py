@@ -98,6 +98,15 @@ class Witness(Hooks):
         return (found[1] - expected[1]).norm() <= 0.05 * expected[1].norm()
 
 
+def wait_until_idle():
+    """Return once the other threads of this process have had nothing to do for a moment."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def let_memory_cool(folder, size):
     """Give every way the start that a long recording has, which never gets freed memory back.
 

@@ -7,7 +7,6 @@ from functools import lru_cache
 
 import tensorstore
 import torch
-import zarr
 from tensordict import MemoryMappedTensor, TensorDict
 
 from lightning_tap import Recorder, open_run
@@ -149,29 +148,6 @@ def as_numpy(tensor):
     return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).cpu().numpy()
 
 
-class ZarrAppend(Hooks):
-    def __init__(self, *given):
-        super().__init__(*given)
-        self.arrays = {}
-
-    def take(self, name, tensor):
-        values = as_numpy(tensor)
-        if name not in self.arrays:
-            self.arrays[name] = zarr.create_array(
-                self.folder / name,
-                shape=(0, *values.shape),
-                chunks=(1, *values.shape),
-                dtype=values.dtype,
-                compressors=zarr.codecs.BloscCodec(**BLOSC),
-            )
-        self.arrays[name].append(values[None])
-
-    def read(self, name, number):
-        if isinstance(self.arrays[name], zarr.Array):
-            self.arrays[name] = self.arrays[name][:]
-        return torch.from_numpy(self.arrays[name][number]).view(self.job.dtype)
-
-
 def tensorstore_array(folder, shape, chunk_shape, dtype, checksum=False):
     """Make a Zarr array through TensorStore, which by default would sync each file to the disk."""
     codecs = [{"name": "bytes"}, {"name": "blosc", "configuration": BLOSC}]
@@ -229,6 +205,10 @@ class Tap(NoRecording):
     def storage_wait_seconds(self):
         return self.recorder.stats.storage_wait_seconds
 
+    def has_every_step(self):
+        run = open_run(self.folder / "run.zarr")
+        return {tuple(run[name].steps) for name in run} == {tuple(self.job.due)}
+
     def read(self, name, number):
         self.run = self.run or open_run(self.folder / "run.zarr")
         if self.job.device != "cpu":
@@ -242,16 +222,6 @@ class Tap(NoRecording):
         return self.streams[name][number]
 
 
-class TapStats(Tap):
-    settings = (("reduce", "stats"),)
-    read = None
-
-
-class TapWindow(Tap):
-    settings = (("window", {"before": 8, "after": 2}),)
-    read = None
-
-
 NO_RECORDING, FLOOR, TAP = "no recording", "one copy, nothing stored", "lightning-tap"
 BLOCKING, THREADED = "blocking torch.save", "torch.save on a thread"
 WAYS = {
@@ -262,5 +232,4 @@ WAYS = {
     BLOCKING: BlockingSave,
     "TensorDict memmap": Memmap,
     "TensorStore": TensorStore,
-    "zarr append": ZarrAppend,
 }

@@ -1,6 +1,5 @@
 """Writers that store the same tensors for some steps. Each returns a way to read a stream back."""
 
-import importlib.util
 import mmap
 import os
 from collections import deque
@@ -11,7 +10,7 @@ import torch
 import zarr
 
 from lightning_tap import DataSaver, open_run
-from rig.ways import BLOSC, tensorstore_array
+from rig.ways import tensorstore_array
 
 CHUNK_BYTES = 1 << 20
 THREADS = 2 * os.cpu_count()
@@ -74,55 +73,6 @@ def with_tensorstore(tensors, steps, folder):
     return reader_of(tensors, folder)
 
 
-def with_zarrs(tensors, steps, folder):
-    with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):
-        arrays = {
-            name: zarr.create_array(
-                folder / name,
-                shape=shape_of(tensor, steps),
-                chunks=chunks_of(tensor),
-                dtype=as_numpy(tensor).dtype,
-                compressors=zarr.codecs.BloscCodec(**BLOSC),
-            )
-            for name, tensor in tensors.items()
-        }
-        for step in range(steps):
-            for name, tensor in tensors.items():
-                arrays[name][step * len(tensor) : (step + 1) * len(tensor)] = as_numpy(tensor)
-    return reader_of(tensors, folder)
-
-
-def with_acquire_zarr(tensors, steps, folder):
-    import acquire_zarr as aqz
-
-    def settings_of(name, tensor):
-        kinds = aqz.DimensionType.TIME, aqz.DimensionType.SPACE, aqz.DimensionType.SPACE
-        sizes, chunks = (0, *tensor.shape[1:]), chunks_of(tensor)
-        per_shard = 64, sizes[1] // chunks[1], 1
-        dimensions = [
-            aqz.Dimension(name=n, kind=k, array_size_px=s, chunk_size_px=c, shard_size_chunks=p)
-            for n, k, s, c, p in zip("tyx", kinds, sizes, chunks, per_shard, strict=True)
-        ]
-        codec = aqz.CompressionSettings(
-            compressor=aqz.Compressor.BLOSC1,
-            codec=aqz.CompressionCodec.BLOSC_LZ4,
-            level=5,
-            shuffle=2,
-        )
-        dtype = as_numpy(tensor).dtype
-        return aqz.ArraySettings(
-            output_key=name, dimensions=dimensions, data_type=dtype, compression=codec
-        )
-
-    arrays = [settings_of(*item) for item in tensors.items()]
-    stream = aqz.ZarrStream(aqz.StreamSettings(store_path=str(folder / "run"), arrays=arrays))
-    for _ in range(steps):
-        for name, tensor in tensors.items():
-            stream.append(as_numpy(tensor), name)
-    stream.close()
-    return reader_of(tensors, folder / "run")
-
-
 def reader_of(tensors, folder):
     def read(name, step):
         tensor, array = tensors[name], zarr.open_array(folder / name, mode="r")
@@ -130,10 +80,3 @@ def reader_of(tensors, folder):
         return torch.from_numpy(rows).view(tensor.dtype)
 
     return read
-
-
-def rivals():
-    """Return the other Zarr writers that are installed."""
-    optional = {"zarrs": with_zarrs, "acquire-zarr": with_acquire_zarr}
-    found = {n: w for n, w in optional.items() if importlib.util.find_spec(n.replace("-", "_"))}
-    return {"TensorStore": with_tensorstore, **found}
