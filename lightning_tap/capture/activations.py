@@ -29,12 +29,14 @@ SAVED_WITH_GRADIENT = "custom_grad"
 _SAVED_LAYER = "."
 """Before a saved value's name, it makes the name of a layer that no model can have."""
 
+_GRADIENTS = ("input_grad", "output_grad")
+
 _NOT_REACHED = "no backward pass reached the tensor in its step"
 _NO_GRADIENT = "the tensor did not require a gradient"
 _NO_GRAPH = "the layer ran under no_grad, and no backward pass in its step ran it again"
 _LATE = (
-    "A backward pass reached tensors of an earlier step, and those gradients are not recorded: "
-    "run each forward pass and its backward pass in one step"
+    "A backward pass reached tensors of an earlier step or another thread, and those gradients are "
+    "not recorded: run each forward pass and its backward pass in one step, on its thread"
 )
 _UNKNOWN_CALL = (
     "it is unknown which of the layer's calls in this step a gradient belongs to. If checkpoints "
@@ -205,11 +207,12 @@ class Activations(Kind):
         the batch. Such a call gets a number of its own, so that its gradient is beside its value.
         """
         if side in (SAVED, SAVED_WITH_GRADIENT):
-            if not checkpoint or side == SAVED:
-                return not checkpoint
-        elif self.layers[layer].keys().isdisjoint(("input_grad", "output_grad")):
-            return False
-        if checkpoint is Recomputation.REFILLS_GRAPH:
+            if not checkpoint:  # A backward hook may save anything.
+                return True
+            wants_gradients = side == SAVED_WITH_GRADIENT
+        else:
+            wants_gradients = not self.layers[layer].keys().isdisjoint(_GRADIENTS)
+        if not wants_gradients or checkpoint is Recomputation.REFILLS_GRAPH:
             return False
         if checkpoint and is_older_than(self._first_node):
             self._on_late()
@@ -266,5 +269,5 @@ class Activations(Kind):
     def _on_gradient(self, key: tuple[Route, int], gradient: Tensor | None) -> None:
         if gradient is not None:
             repeat = self._repeats[key] = self._repeats.get(key, -1) + 1
-            scale = None if self._scale.running is None else self._scale.of_backward(gradient)
+            scale = self._scale.of_backward(gradient) if self._scale.was_used else None
             key[0].record(gradient, key[1], repeat, scale)

@@ -128,6 +128,11 @@ def running_graph(edge: Edge) -> Graph | None:
     return next((graph for graph in _running[::-1] if edge in graph), None)
 
 
+def adds_to_grad() -> bool:
+    """Say whether the outermost pass is a call of `backward`, and not of `autograd.grad`."""
+    return any(graph.accumulates for graph in _running[:1])
+
+
 def in_inner_grad() -> bool:
     """Say whether this pass is a call of `autograd.grad` from within another backward pass."""
     return any(graph.started_in != -1 and not graph.accumulates for graph in _running[-1:])

@@ -11,9 +11,16 @@ from torch.optim import Optimizer
 from lightning_tap._compat import grad_scaler, torch_api
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.undo import UndoStack
-from lightning_tap.capture.kind import Kind
+from lightning_tap.capture import graphs
+from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.router import StreamRouter
+from lightning_tap.errors import warn
 from lightning_tap.tensors import nesting
+
+_MAY_BE_SCALED = (
+    "A backward pass follows a scaled one, and doesn't start from scaler.scale(...). If it goes on "
+    "from that one's gradients, as in a chunked loss, its recorded gradients still carry the scale"
+)
 
 
 class LossScale(Kind):
@@ -29,7 +36,10 @@ class LossScale(Kind):
         """The scale of the backward pass that is running, if it has one."""
         self.latest: Tensor | None = None
         """The scale of the latest scaled pass, which is kept after that has ended."""
+        self.was_used = False
+        """Whether this step has had a scaled pass."""
         self._router = router
+        self._has_warned = False
 
     def watch(self, undo: UndoStack, scaler_class: type[GradScaler]) -> None:
         """Follow all scalers of a class, so that none can be forgotten."""
@@ -38,13 +48,20 @@ class LossScale(Kind):
         for cls in (scaler_class, *own):
             patch_method(undo, cls, "scale", self._on_scale)
 
+    def begin_step(self, step: Step) -> None:
+        self.was_used = False
+
     def end_step(self) -> None:
         """Forget a backward pass that an exception ended."""
         self.running = None
 
     def of_backward(self, gradient: Tensor) -> Tensor | None:
         """Return the scale that a gradient of the running backward pass carries."""
-        if (scale := self.running) is None or scale.device == gradient.device:
+        scale = self.running
+        if scale is None and self.was_used and not self._has_warned and graphs.adds_to_grad():
+            self._has_warned = True
+            warn(_MAY_BE_SCALED)
+        if scale is None or scale.device == gradient.device:
             return scale
         # A copy that was kept for the next gradient might be read on another CUDA stream too soon.
         with self._router.device_errors():
@@ -62,6 +79,7 @@ class LossScale(Kind):
 
             def start(_: Tensor) -> None:
                 self.running = self.latest = factor
+                self.was_used = True
                 torch_api.after_backward(self.end_step)
 
             for _, loss in nesting.tensors(scaled):

@@ -159,3 +159,18 @@ def test_a_tensor_that_outlives_the_recording_is_as_good_as_any(path):
         torch.save(output, io.BytesIO())
         output.sum().backward()
     assert layer.bias.grad.tolist() == [2, 2]
+
+
+def test_a_pass_that_goes_on_from_a_scaled_one_is_a_warning(path):
+    layer, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu")
+    with Recorder(layer, path, layers="self", record="output_grad") as recorder:
+        with recorder.step():  # A penalty's pass has no scale, and needs no warning.
+            hidden = layer(torch.ones(1, 2))
+            scaler.scale(hidden.sum()).backward(retain_graph=True)
+            torch.autograd.grad(hidden.sum(), layer.bias)
+        with recorder.step():
+            hidden = layer(torch.ones(1, 2))
+            scaler.scale((chunk := hidden.detach().requires_grad_()).sum()).backward()
+            with pytest.warns(TapWarning, match="still carry the scale"):
+                hidden.backward(chunk.grad)
+    assert open_run(path)["train/output_grad/self"][:2].tolist() == [[1, 1], [1, 1]]
