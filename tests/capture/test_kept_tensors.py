@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap import Recorder, open_run
+from lightning_tap import Recorder, TapWarning, open_run
 from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.write import transfer
 from tests.support.gpu import World
@@ -79,6 +79,17 @@ def test_no_kernel_of_the_tap_races_with_training(monkeypatch, path, loop, is_gu
         stream = loop(finder, path)
     assert open_run(path)[stream].steps == [0, 1, 2]
     assert bool(finder.races) != is_guarded, set(finder.races)
+
+
+def test_no_norm_is_computed_into_a_cuda_graph(monkeypatch, path):
+    model, gpu = nn.Linear(4, 2), World(monkeypatch, seed=0).gpu()
+    with pytest.warns(TapWarning) as caught:
+        with Recorder(model, path, layers="self", record="sample_grad_norm") as recorder:
+            with recorder.step(), monkeypatch.context() as capture:
+                capture.setattr(gpu, "is_capturing", lambda: True)
+                capture.setattr(torch, "bmm", lambda *_: pytest.fail("it was captured"))
+                model(torch.ones(3, 4)).sum().backward()
+    assert "leaves out bias, weight: a CUDA graph is being captured" in str(caught[0].message)
 
 
 @pytest.mark.parametrize(("capability", "takes_bfloat16"), [((7, 5), False), ((8, 0), True)])

@@ -351,13 +351,26 @@ def test_a_parametrization_is_never_run_for_the_tap(path, change):
     torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
 
 
-def test_a_weight_that_is_pruned_during_the_recording_is_named(path):
-    model, x = nn.Linear(4, 2), torch.randn(BATCH, 4)
-    with pytest.warns(TapWarning, match="leaves out weight: it is no longer a parameter"):
+def test_parameters_that_come_during_the_recording_are_named(path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(BATCH, 4)
+    with pytest.warns(TapWarning, match="leaves out 0.weight_orig, 1.weight: it came after"):
         with Recorder(model, path, layers="self", record="sample_grad_norm") as recorder:
-            prune.identity(model, "weight")
+            prune.identity(model[0], "weight")
+            model[1] = nn.Linear(4, 2, bias=False)
             with recorder.step(x):
                 model(x).sum().backward()
+
+
+def test_a_backward_pass_that_raised_leaves_nothing_in_the_next(path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), torch.randn(BATCH, 4)
+    expected = expected_norms(model, x)
+    with Recorder(model, path, layers="self", record="sample_grad_norm") as recorder:
+        with recorder.step(x):
+            (hidden := model[0](x)).register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                model[1](hidden).sum().backward()
+            losses_of(model, x).mean().backward()
+    assert_norms(open_run(path), expected, step=0)
 
 
 def test_a_reversible_network(path):

@@ -45,6 +45,18 @@ def owners_of(layers: Layers) -> Owners:
     return owners
 
 
+def added_parameters(layers: Layers, owners: Owners, rules: Sequence[ResolvedRule]) -> list[str]:
+    """Name the trainable parameters that the rules cover, and that `owners` doesn't have."""
+    modules, added = Layers(layers.root).by_name, []
+    for key, parameter in layers.parameters():
+        layer, _, attribute = key.rpartition(".")
+        is_known = layer in modules and attribute in owners.get(modules[layer], ())
+        is_covered = any(rule.selection.covers(key) for rule in rules)
+        if is_covered and parameter.requires_grad and not is_known:
+            added.append(key)
+    return added
+
+
 def select(layers: Layers, owners: Owners, rules: Sequence[ResolvedRule]) -> Selected:
     """Apply rules, of which those with a window come last."""
     streams: dict[str, NormStream] = {}

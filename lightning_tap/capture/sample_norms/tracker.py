@@ -37,10 +37,17 @@ from lightning_tap.capture.sample_norms.backward import BackwardPass
 from lightning_tap.capture.sample_norms.layer_types import PARAMETERS, LayerType, layer_type
 from lightning_tap.capture.sample_norms.problems import ALL, INEXACT, LEFT_OUT, Problem, Problems
 from lightning_tap.capture.sample_norms.rows import NO_BATCH_AXIS, Rows, is_time_first
-from lightning_tap.capture.sample_norms.selection import KIND, Selected, owners_of, select
+from lightning_tap.capture.sample_norms.selection import (
+    KIND,
+    Selected,
+    added_parameters,
+    owners_of,
+    select,
+)
 from lightning_tap.capture.scaling import LossScale
 from lightning_tap.errors import TapError, TapWarning
 from lightning_tap.tensors.values import UnstorableError, is_dense
+from lightning_tap.write import transfer
 from lightning_tap.write.sink import RecordSink
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -56,10 +63,12 @@ _NOT_CALLED = (
     "no call of the layer accounts for the gradient. Hooks don't see a use of the weights alone, "
     "as in nn.MultiheadAttention, nor a call inside torch.compile"
 )
-_REPLACED = "it is no longer a parameter of its layer, as after pruning"
 _SOLVED = (
     "the layer runs during backward, where autograd.grad takes its gradients. They may be weighted "
     "afterwards, as an adjoint solver does"
+)
+_ADDED = Problem(
+    LEFT_OUT, "it came after recording began, as by pruning or an adapter: change the model first"
 )
 _MIXED = Problem(
     INEXACT,
@@ -142,6 +151,8 @@ class SampleNorms(Kind):
         self._layers, self._router, self._sink, self._scale = layers, router, sink, scale
         self._rules, self._ids = rules, ids
         self._owners: dict[nn.Module, dict[str, str]] = {}
+        self._parameters: object = None
+        """The model's list of parameters when it was last seen, which a change replaces."""
         self._selections: dict[tuple[ResolvedRule, ...], Selected] = {}
         self._gradients = GradientWatcher()
         self._step: _Step | None = None
@@ -158,8 +169,8 @@ class SampleNorms(Kind):
             undo.push(add_hidden_hook(register, _EagerHook(function), with_kwargs=True))
 
         undo.push(self.end_step)
-        graphs.watch_backward(undo, self._gradients.on_backward)
-        self._owners = owners_of(self._layers)
+        graphs.watch_backward(undo, self._on_backward)
+        self._owners, self._parameters = owners_of(self._layers), self._layers.parameters()
         root = self._layers.root
         hook(root.register_forward_pre_hook, self._on_model)
         for module in select(self._layers, self._owners, self._rules).modules:
@@ -175,6 +186,9 @@ class SampleNorms(Kind):
     def begin_step(self, step: Step) -> None:
         if not (rules := step.rules.by_kind.get(KIND)):
             return
+        if self._parameters is not (parameters := self._layers.parameters()):
+            self._parameters = parameters
+            self._problems.note(_ADDED, added_parameters(self._layers, self._owners, self._rules))
         if (key := tuple(rules)) not in self._selections:
             self._selections[key] = select(self._layers, self._owners, rules)
         self._step = _Step(self._selections[key], torch_api.next_node_number())
@@ -281,6 +295,8 @@ class SampleNorms(Kind):
             raise UnstorableError(_UNKNOWN_TYPE)
         if not (is_dense(x) and is_dense(output)) or output.is_complex():
             raise UnstorableError("the layer's input is not a plain, dense tensor of real numbers")
+        if (cuda := transfer.runtime_for(x.device)) and cuda.is_capturing():
+            raise UnstorableError("a CUDA graph is being captured, whose replays run no hooks")
         sizes, wanted = kind.leading_sizes(module, x), step.selected.modules[module]
         axis = self._rows.batch_axis(module, x, sizes, wanted, names.values())
         step.kept.note(x)
@@ -290,11 +306,10 @@ class SampleNorms(Kind):
         """Hook a module's trainable parameters, which FSDP2 swaps for each call, and name them."""
         names = {}
         for attribute, name in self._owners[module].items():
-            if name not in step.selected.parameters:
+            parameter = own_parameters(module).get(attribute)
+            if name not in step.selected.parameters or parameter is None:
                 continue
-            if (parameter := own_parameters(module).get(attribute)) is None:
-                self._problems.note(Problem(LEFT_OUT, _REPLACED), [name])
-            elif parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 names[attribute] = name
                 if id(parameter) not in step.watched:
                     step.watched[id(parameter)] = parameter
@@ -303,6 +318,11 @@ class SampleNorms(Kind):
         return names
 
     # The backward pass
+
+    def _on_backward(self, graph: graphs.Graph) -> None:
+        if self._step and not in_backward():  # One that raised was never ended.
+            self._step.backward = None
+        self._gradients.on_backward(graph)
 
     def _backward(self, step: _Step) -> BackwardPass:
         if step.backward is None:
