@@ -6,10 +6,13 @@ handler on the main thread. So the handlers themselves are replaced for a while.
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec
+
+P = ParamSpec("P")
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -46,6 +49,25 @@ def signals_held() -> Iterator[None]:
             for number in _SIGNALS:
                 if signal.getsignal(number) is _delay:
                     signal.signal(number, _handlers[number])
+
+
+def uninterrupted(function: Callable[P, None]) -> Callable[P, None]:
+    """Hold signals while a function runs, and run it even if one comes before they are held."""
+
+    @wraps(function)
+    def held(*args: P.args, **kwargs: P.kwargs) -> None:
+        has_begun = False
+        try:
+            with signals_held():
+                has_begun = True
+                function(*args, **kwargs)
+        except BaseException:
+            if not has_begun:
+                with signals_held():
+                    function(*args, **kwargs)
+            raise
+
+    return held
 
 
 def is_signal_waiting() -> bool:

@@ -23,7 +23,7 @@ from lightning_tap.format.summary_fields import SUMMARY_FIELDS
 from lightning_tap.format.tagged import Reference
 from lightning_tap.tensors import values, wrappers
 from lightning_tap.tensors.dtensor import is_sharded
-from lightning_tap.write.sink import RecordSink, StreamSink, StreamSpec, record_prepared
+from lightning_tap.write.sink import RecordSink, StreamSink, StreamSpec
 
 _NO_SETTINGS = Rule(record=("custom",))
 _NOT_LOGGED = (
@@ -121,7 +121,7 @@ class Route:
         if not stream.append(value, call, repeat, scale):
             is_state = self.name.kind in ("state_dict", "optimizer")
             prepared = values.prepare(value, str(self.name), self._warn_of_placeholder, is_state)
-            record_prepared(self._sink, stream, prepared, call, repeat, scale)
+            stream.append_prepared(prepared, call, repeat, scale)
         return True
 
     def _open(self, value: Any) -> StreamSink:

@@ -12,7 +12,7 @@ from lightning_tap.capture.dry_run.preview import Preview, preview
 from lightning_tap.capture.dry_run.rehearsal import DryRunSession, on_a_copy, run_forward, stages_of
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.errors import ConfigError, TapError, TapWarning
-from lightning_tap.write.flight.recorder import memory_for
+from lightning_tap.write.window import memory_for
 
 DryRunMethod = Callable[[Any, Any], None]
 """Runs steps on a model with a batch."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from lightning_tap.config.keys import given_settings
 from lightning_tap.config.settings import SaverSettings, validate
@@ -10,15 +10,15 @@ from lightning_tap.config.values import CompressionName, ModeName, OnErrorName
 from lightning_tap.errors import ConfigError, TapError
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
+from lightning_tap.taps.writing import ClosedByUser
 from lightning_tap.tensors import nesting, values
 from lightning_tap.write.opening import ResumeInfo
 from lightning_tap.write.ranks import Ranks
-from lightning_tap.write.sink import StreamSink, StreamSpec, record_prepared
-from lightning_tap.write.stats import Stats
+from lightning_tap.write.sink import StreamSink, StreamSpec
 from lightning_tap.write.writer import Writer
 
 
-class DataSaver:
+class DataSaver(ClosedByUser):
     """Saves tensors to a run in the background. It needs no model, and is a DataLoader in reverse.
 
     Use it in a `with` block, or call `close` at the end.
@@ -53,6 +53,8 @@ class DataSaver:
         ...         saver.save({"outputs": model(inputs), "targets": targets})
     """
 
+    _writer: Writer
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -81,21 +83,8 @@ class DataSaver:
         self._streams: dict[str, StreamSink] = {}
         self._closed = False
         self._writer = Writer(checked.path, checked, ranks, ResumeInfo())
-        try:
-            self._writer.open()
-        except BaseException:
-            self._writer.close(failed=True)
-            raise
-
-    @property
-    def path(self) -> str:
-        """The run's folder or URL."""
-        return self._writer.path
-
-    @property
-    def stats(self) -> Stats:
-        """Bytes recorded and written, seconds waited, and peak memory."""
-        return self._writer.stats
+        self._path = self._writer.path
+        self._writer.open()
 
     def save(self, data: Mapping[Any, Any], step: int | None = None) -> None:
         """Save one step, with a stream for each key.
@@ -125,7 +114,7 @@ class DataSaver:
                 "save() has interrupted another save(), as a signal handler can: "
                 "have the handler set a flag, and save from the loop"
             )
-        with writer.exclusive():
+        with writer.lock:  # other threads and signal handlers stay out of the step
             self._save(data, self._checked_step(step))
 
     def _save(self, data: Mapping[Any, Any], step: int) -> None:
@@ -139,40 +128,12 @@ class DataSaver:
             left = writer.append_many(streams, items)
         for position in left:
             if not streams[position].append(items[position]):
-                record_prepared(writer, streams[position], items[position])
+                streams[position].append_prepared(items[position])
         writer.end_step()
 
-    def flush(self) -> None:
-        """Wait until all finished steps are committed, so that readers see them.
-
-        Raises:
-            TapError: A write has failed, and `on_error` is "raise".
-        """
-        self._writer.flush()
-
-    def close(self) -> None:
-        """Flush, and stop the background threads. Closing twice does nothing.
-
-        Raises:
-            TapError: A write has failed, and `on_error` is "raise".
-        """
+    def _close(self, failed: bool) -> None:
         self._closed = True
-        try:
-            self._writer.close()
-        except BaseException:  # also a Ctrl-C that comes before the writer can see it
-            self._writer.close(failed=True)
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
-        self._closed = True
-        try:
-            self._writer.close(failed=exception_type is not None)
-        except BaseException:
-            self._writer.close(failed=True)
-            raise
+        super()._close(failed)
 
     def _checked_step(self, step: int | None) -> int:
         self._writer.end_step(partial=True)  # one that Ctrl-C cut short

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from lightning_tap._compat.signals import uninterrupted
 from lightning_tap.write.stats import Stats
 from lightning_tap.write.writer import Writer
 
@@ -41,6 +42,7 @@ class ClosedByUser(WritesRun):
         """The run's folder or URL."""
         return self._path
 
+    @uninterrupted
     def close(self) -> None:
         """Flush, remove any hooks, and stop the background threads. Closing twice does nothing.
 
@@ -52,5 +54,6 @@ class ClosedByUser(WritesRun):
     def __enter__(self) -> Self:
         return self
 
+    @uninterrupted
     def __exit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
         self._close(failed=exception_type is not None)

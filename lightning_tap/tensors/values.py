@@ -15,6 +15,7 @@ from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.parts import Shard
 from lightning_tap.tensors import arrays, dtensor, wrappers
+from lightning_tap.tensors.memory import FREED, has_memory
 from lightning_tap.tensors.nesting import Omitted
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -53,7 +54,17 @@ def is_dense(value: object) -> bool:
         and value.layout is torch.strided
         and not (value.is_nested or value.is_meta)
         and not torch_api.is_functorch_wrapped(value)
+        and has_memory(value)
     )
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """Return a tensor, unless reading it would crash because its storage was freed."""
+    is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    is_plain = is_plain and not (wrappers.is_wrapper(tensor) or dtensor.is_dtensor(tensor))
+    if is_plain and not torch_api.is_functorch_wrapped(tensor) and not has_memory(tensor):
+        raise UnstorableError(FREED)
+    return tensor
 
 
 def prepare(
@@ -181,11 +192,11 @@ def _prepare_tensor(tensor: Tensor, name: str, is_state: bool) -> Prepared:
         return replace(_prepare_json(layout, name, None), companions=companions)
     if dtensor.is_dtensor(tensor):
         return _prepare_shard(tensor)
-    return Prepared(tensor)
+    return Prepared(with_memory(tensor))
 
 
 def _prepare_shard(tensor: Any) -> Prepared:
-    local = wrappers.plain(tensor.to_local())
+    local = wrappers.plain(with_memory(tensor.to_local()))
     try:
         shard = dtensor.locate(tensor, local.shape)
     except ValueError as error:

@@ -12,13 +12,14 @@ from rich.filesize import decimal
 from lightning_tap.format.markers import Marker
 from lightning_tap.store import Store
 from lightning_tap.write.files import RunFiles
+from lightning_tap.write.packer import Packer
 from lightning_tap.write.part import Chunk, PartWriter
-from lightning_tap.write.steps import Published, StepLog
 from lightning_tap.write.threads import Condition, ThreadGroup
 from lightning_tap.write.workers import Workers
 
 _SHORTEST_IDLE_SECONDS = 1.0
 _POLL_SECONDS = 0.1
+_LEAST_PAUSE = 9  # times what a commit took, so that the timer's take a tenth of the time at most
 
 _log = logging.getLogger(__name__)
 
@@ -48,14 +49,18 @@ class IdleDetector:
 
 
 class Committer:
-    """Writes the steps that are published, and then the marker that shows them.
+    """Writes the finished steps that have reached the host, and then the marker that shows them.
 
     It never waits for training or for a device, so it goes on if either hangs.
+
+    Args:
+        describe: Fills in what the marker says about the attempt, apart from its steps.
     """
 
     def __init__(
         self,
         marker: Marker,
+        describe: Callable[[Marker], Marker],
         store: Store,
         files: RunFiles,
         workers: Workers,
@@ -64,24 +69,18 @@ class Committer:
     ) -> None:
         self.marker = marker
         """The latest marker that was written, without its parts."""
-        self.state = "open"
-        self.loss_is_scaled = False
-        self.extra: dict[str, object] = {}
-        """Further facts for the marker."""
         self.projected_bytes = 0
         """How much the whole run is likely to record; 0 if that is unknown."""
         self._store, self._files, self._workers, self._threads = store, files, workers, threads
-        self._notify = notify
-        self._asked = self._taken = self._answered = self._chunks_left = 0
+        self._describe, self._notify = describe, notify
+        self._asked = self._taken = self._answered = 0
 
-    def start(
-        self, steps: StepLog, dumps: StepLog | None, seconds: float, idle: IdleDetector | None
-    ) -> None:
-        """Start the timer. `dumps` is the flight recorder's log."""
-        self._threads.start("commit")(partial(self._loop, steps, dumps, seconds, idle))
+    def start(self, packer: Packer, seconds: float, idle: IdleDetector | None) -> None:
+        """Start the timer."""
+        self._threads.start("commit")(partial(self._loop, packer, seconds, idle))
 
     def ask(self, until_taken: bool = False) -> Condition:
-        """Request a commit of all published steps, and return a condition to wait on.
+        """Request a commit of all steps that have arrived, and return a condition to wait on.
 
         It holds once the commit has ended, or with `until_taken` once it has taken the steps.
         """
@@ -94,67 +93,56 @@ class Committer:
     def _is_asked(self) -> bool:
         return self._asked > self._answered
 
-    def _loop(
-        self, steps: StepLog, dumps: StepLog | None, seconds: float, idle: IdleDetector | None
-    ) -> None:
+    def _loop(self, packer: Packer, seconds: float, idle: IdleDetector | None) -> None:
         threads, due = self._threads, time.monotonic() + seconds
         while True:
             threads.wait(self._is_asked, until=min(due, time.monotonic() + _POLL_SECONDS))
             threads.check()
-            has_stalled = idle and idle.has_stalled(steps.published_count)
+            has_stalled = idle and idle.has_stalled(packer.step_count)
             if has_stalled or self._is_asked() or time.monotonic() >= due:
                 ticket, due = self._asked, time.monotonic() + seconds
-                self._commit(steps, dumps, ticket)
+                cost = self._commit(packer, ticket)
+                due = max(due, time.monotonic() + _LEAST_PAUSE * cost)
                 self._check_free_space()
                 with threads.lock:
                     self._answered = ticket
                     threads.notify()
 
-    def _commit(self, steps: StepLog, dumps: StepLog | None, ticket: int) -> None:
-        start = time.monotonic()
-        # In this order: the state is set after the last step is published, and so is a dump after
-        # its steps.
-        marker = replace(
-            self.marker,
-            state=self.state,
-            loss_is_scaled=self.loss_is_scaled,
-            extra=self.extra.copy(),
-        )
-        dumped = dumps.take() if dumps else Published({}, [], [], {})
-        finished = steps.take()
+    def _commit(self, packer: Packer, ticket: int) -> float:
+        """Commit, and return the seconds that it took, apart from waiting for the backlog."""
+        marker = self._describe(self.marker)  # first: the state is set after the last step
+        last_steps, partial_steps, triggers, rows = packer.take()
         with self._threads.lock:
             self._taken = ticket
             self._threads.notify()
-        rows, partial_steps = dumped.rows | finished.rows, dict(marker.partial)
-        for stage, step in finished.partial_steps:
-            partial_steps[stage] = sorted({*partial_steps.get(stage, ()), step})
-        marker = replace(
-            marker,
-            steps={**marker.steps, **finished.last_steps},
-            partial=partial_steps,
-            triggers=(*marker.triggers, *dumped.triggers),
-        )
+        marker = replace(marker, steps=last_steps, partial=partial_steps, triggers=triggers)
         if not rows and marker == self.marker:
-            return
-        self._write_chunks([(part, chunk) for part in rows for chunk in part.unwritten_chunks()])
+            return 0.0
+        chunks = [(part, chunk) for part in rows for chunk in part.unwritten_chunks()]
+        start = self._write_chunks(chunks)
         self._files.commit(marker, {part.files: expand for part, expand in rows.items()})
-        self.marker = marker
+        self.marker, seconds = marker, time.monotonic() - start
         _log.debug(
             "Committed %d parts up to the steps %s in %.3f s, and %d bytes wait for a worker",
-            *(len(rows), marker.steps, time.monotonic() - start, self._workers.backlog_bytes),
+            *(len(rows), marker.steps, seconds, self._workers.backlog_bytes),
         )
+        return seconds
 
-    def _write_chunks(self, chunks: list[tuple[PartWriter, Chunk]]) -> None:
+    def _write_chunks(self, chunks: list[tuple[PartWriter, Chunk]]) -> float:
+        """Have the workers write chunks after their backlog, and return when they began."""
+        starts: list[float] = []
+
         def write(part: PartWriter, chunk: Chunk) -> None:
+            start = time.monotonic()
             part.flush(chunk)
             with self._threads.lock:
-                self._chunks_left -= 1
+                starts.append(start)
                 self._threads.notify()
 
-        self._chunks_left = len(chunks)
         for part, chunk in chunks:
             self._workers.submit(partial(write, part, chunk))
-        self._threads.wait(lambda: not self._chunks_left)
+        self._threads.wait(lambda: len(starts) == len(chunks))
+        return min(starts, default=time.monotonic())
 
     def _check_free_space(self) -> None:
         files = self._files

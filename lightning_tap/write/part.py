@@ -2,105 +2,80 @@
 
 import threading
 from _thread import LockType
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lightning_tap.write.buffers import BufferPool, HostBuffer, buffer_size
-from lightning_tap.write.copying import BufferSlice, Destination, SharedBuffer
+from lightning_tap.write.budget import Buffer, Pool, buffer_size
 from lightning_tap.write.files import PartFiles
-from lightning_tap.write.threads import ThreadGroup
 from lightning_tap.write.workers import Workers
 
 _NO_BYTES = np.empty(0, np.uint8)
 
 
 @dataclass(slots=True, eq=False)
-class Chunk(BufferSlice):
-    """A chunk in memory: in a buffer of its own, or where it arrived from a GPU."""
+class Chunk:
+    """A chunk in memory, of which the first `filled` bytes are there and never change again."""
 
     number: int
-    release: Callable[[], None] | None
-    """Gives the memory back. It is None once the chunk is written for good."""
-    lock: LockType
-    """A commit and a worker may both come to write one chunk."""
+    bytes: NDArray[np.uint8]
+    filled: int
+    buffer: Buffer | None
+    """Its own, or the slab that it lies in. It is None once the chunk is written for good."""
     is_closed: bool = False
     written: int = 0
+    lock: LockType = field(default_factory=threading.Lock)
+    """A commit and a worker may both come to write one chunk."""
 
 
-class PartWriter(Destination):
-    """Cuts records with the same dtype and row shape into chunks."""
+class PartWriter:
+    """Cuts records with the same dtype and row shape into chunks, on the packer's thread."""
 
     def __init__(
-        self,
-        files: PartFiles,
-        folded: int,
-        claimed_bytes: int,
-        pool: BufferPool,
-        workers: Workers,
-        threads: ThreadGroup,
+        self, files: PartFiles, folded: int, claimed_bytes: int, pool: Pool, workers: Workers
     ) -> None:
-        super().__init__(files.dtype)
-        self.files = files
-        self.folded = folded
+        self.files, self.folded = files, folded
         self.claimed_bytes = claimed_bytes
         """What the budget has set aside for the open chunk."""
-        self.log = bytearray()
-        """An entry for each record that no commit has taken yet: see `StepLog`."""
+        self.entries = bytearray()
+        """An entry for each record that no commit has taken yet: see `StepIndex`."""
         self.committed_rows = 0
-        self._buffer_bytes = min(
-            claimed_bytes, buffer_size(files.grid.chunk_size * self.dtype.itemsize)
-        )
-        self._pool, self._workers, self._threads = pool, workers, threads
-        self._open: Chunk | None
+        self.is_committed = False
+        self.takes_records = True
+        """False once it has ended, and while it has only some pieces of a record."""
+        self._itemsize = files.dtype.itemsize
+        self._buffer_bytes = min(claimed_bytes, buffer_size(files.grid.chunk_size * self._itemsize))
+        self._pool, self._workers = pool, workers
+        self._open: Chunk | None = None
         self._unwritten: dict[int, Chunk] = {}
         self._next_number = 0
 
-    def _next_size(self) -> int:
-        return self.files.grid.span(self._next_number)[1] * self.dtype.itemsize
+    @property
+    def has_bytes(self) -> bool:
+        """Whether any of its records was not empty."""
+        return self._next_number > 0
 
-    def _open_slice(self) -> Chunk:
-        buffer = self._pool.take(self._buffer_bytes, HostBuffer)
-        release = partial(self._pool.give, self._buffer_bytes, buffer)
-        memory = buffer.bytes, buffer.address, self._next_size(), 0
-        return self._add(Chunk(*memory, self._next_number, release, threading.Lock()))
-
-    def _add(self, chunk: Chunk) -> Chunk:
-        self._open = self._unwritten[chunk.number] = chunk
-        self._next_number += 1
-        return chunk
-
-    def write_shared(self, source: SharedBuffer, offset: int, size: int) -> None:
-        """Leave whole chunks where they are, and copy only what fills or begins an open one."""
-        while size:
+    def write(self, records: NDArray[np.uint8], slab: Buffer | None) -> None:
+        """Append the rows of a matrix. If they lie in a slab, whole chunks are left there."""
+        done, (count, size) = 0, records.shape
+        while size and done < count:
             chunk = self._open
-            count = chunk.size - chunk.filled if chunk else self._next_size()
-            if size < count:
-                return self.write(source.address + offset, size)
-            if chunk:
-                self.write(source.address + offset, count)
+            if chunk and (fitting := min(count - done, (len(chunk.bytes) - chunk.filled) // size)):
+                target = chunk.bytes[chunk.filled : chunk.filled + fitting * size]
+                target.reshape(fitting, size)[:] = records[done : done + fitting]
+                self._fill(chunk, fitting * size)
+                done += fitting
             else:
-                memory = source.bytes[offset : offset + count], 0, count, count
-                self._add(Chunk(*memory, self._next_number, source.borrow(), threading.Lock()))
-                self.close_slice()
-            offset += count
-            size -= count
+                self._write_across_chunks(records[done], slab)
+                done += 1
 
-    def close_slice(self) -> None:
-        """Hand the open chunk to the workers."""
+    def close_chunk(self) -> None:
+        """Hand the open chunk to the workers, because it is full or is the last."""
         if chunk := self._open:
-            chunk.is_closed = True
-            with self._threads.lock:
-                self._workers.backlog_bytes += chunk.filled
-            self._workers.submit(partial(self._write_closed, chunk))
-            self._open = None
-
-    def _write_closed(self, chunk: Chunk) -> None:
-        self.flush(chunk)
-        with self._threads.lock:
-            self._workers.backlog_bytes -= chunk.filled
+            chunk.is_closed, self._open = True, None
+            self._workers.submit(partial(self.flush, chunk), chunk.filled)
 
     def unwritten_chunks(self) -> list[Chunk]:
         """List the chunks that hold committed rows, and whose files may not be up to date."""
@@ -116,14 +91,40 @@ class PartWriter(Destination):
             is_closed = chunk.is_closed  # read first: only then is `filled` known to be final
             filled = chunk.filled
             if filled > chunk.written:
-                is_final = is_closed or filled == chunk.size
+                is_final = is_closed or filled == len(chunk.bytes)
                 self.files.write_chunk(chunk.number, chunk.bytes[:filled], is_final)
                 chunk.written = filled
-            if is_closed and (release := chunk.release):
-                chunk.bytes, chunk.release = _NO_BYTES, None
+            if is_closed and (buffer := chunk.buffer):
+                chunk.bytes, chunk.buffer = _NO_BYTES, None
                 self._unwritten.pop(chunk.number, None)
-                release()
+                buffer.release()
 
     def clear(self) -> None:
         """Let go of the memory."""
-        self._open, self._unwritten, self.log = None, {}, bytearray()
+        self._open, self._unwritten, self.entries = None, {}, bytearray()
+
+    def _write_across_chunks(self, record: NDArray[np.uint8], slab: Buffer | None) -> None:
+        while len(record):
+            if not (chunk := self._open):
+                size = self.files.grid.span(self._next_number)[1] * self._itemsize
+                if slab and size <= len(record):
+                    self._fill(self._add_chunk(record[:size], slab.borrow()), size)
+                    record = record[size:]
+                    continue
+                buffer = self._pool.take(self._buffer_bytes)
+                chunk = self._add_chunk(buffer.memory[:size], buffer)
+            count = min(len(record), len(chunk.bytes) - chunk.filled)
+            chunk.bytes[chunk.filled : chunk.filled + count] = record[:count]
+            self._fill(chunk, count)
+            record = record[count:]
+
+    def _add_chunk(self, memory: NDArray[np.uint8], buffer: Buffer) -> Chunk:
+        chunk = self._open = Chunk(self._next_number, memory, 0, buffer)
+        self._unwritten[chunk.number] = chunk
+        self._next_number += 1
+        return chunk
+
+    def _fill(self, chunk: Chunk, count: int) -> None:
+        chunk.filled += count
+        if chunk.filled == len(chunk.bytes):
+            self.close_chunk()

@@ -14,9 +14,9 @@ class Stats:
         wait_seconds: How long training waited, for memory or for a flush. It is the sum of
             `storage_wait_seconds` and `device_wait_seconds`.
         drain_seconds: How long closing waited for the backlog to be written.
-        peak_host_bytes: The peak host memory of chunks, pinned buffers and a flight recorder.
-        peak_device_bytes: The peak memory of the staging buffers, on all GPUs together.
-        backlog_bytes: The size of the full chunks that are waiting for a worker now.
+        peak_host_bytes: The peak host memory of slabs, chunks and a flight recorder.
+        peak_device_bytes: The peak memory of the slabs on GPUs, on all GPUs together.
+        backlog_bytes: The size of the full slabs and chunks that are waiting to be written now.
         storage_wait_seconds: How long training waited for compressing and writing.
         device_wait_seconds: How long the CPU waited only because it was ahead of a busy GPU.
     """

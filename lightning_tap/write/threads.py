@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
+import torch
+
 from lightning_tap.errors import TapError
 
 Job = Callable[[], None]
@@ -31,6 +33,21 @@ class WriteError(TapError):
 
 class DeviceError(WriteError):
     """A device has failed or is out of memory. What has reached the host can still be written."""
+
+
+FAILURES = (WriteError, torch.OutOfMemoryError, torch.AcceleratorError, MemoryError, OSError)
+"""The errors of a copy that are not about one tensor, and so end the recording."""
+
+
+def device_error(cause: BaseException) -> DeviceError:
+    """Turn the failure of a device, or a lack of memory, into a `DeviceError`."""
+    hint = ""
+    if isinstance(cause, torch.OutOfMemoryError):
+        hint = ". Lower device_memory, or the size of a batch"
+    first_line = str(cause).partition("\n")[0].rstrip(".")
+    error = DeviceError(f"copying a tensor raised {type(cause).__name__}: {first_line}{hint}")
+    error.__cause__ = cause
+    return error
 
 
 class ThreadGroup:

@@ -1,7 +1,7 @@
 """Moving bytes to and from a GPU: the only file with CUDA streams, events and pinned memory.
 
 Work on a CUDA stream happens some time after it is queued, and two CUDA streams are ordered by
-events alone. The life of a staging buffer therefore has these hazards:
+events alone. The life of a slab on a GPU therefore has these hazards:
 
 1. A new buffer may be memory that queued kernels of its allocating CUDA stream still use.
    `DeviceBuffer.write` makes every CUDA stream wait for the allocation.
@@ -9,9 +9,9 @@ events alone. The life of a staging buffer therefore has these hazards:
    streams. `DeviceBuffer.seal` records an event on each, and the copy is queued only once they have
    all passed. So the side CUDA stream never waits behind a kernel that hangs.
 3. The host may read the pinned buffer, or training may refill the device buffer, before the copy
-   to the host is over. `DeviceBuffer.download` returns an event, and staging waits for it.
-4. The next copy may overwrite a pinned buffer that the workers still read. Staging reuses a pinned
-   buffer only when every chunk in it is written.
+   to the host is over. `DeviceBuffer.download` returns an event, and the downloader waits for it.
+4. The next copy may overwrite a pinned buffer that the packer or the workers still read. It is
+   reused only when its segments are packed, and every chunk in it is written.
 
 The tensor itself needs no guard: it is copied on the CUDA stream that is current, as any other op
 on it would be. One that is kept and used later does: see `capture/kept_tensors.py`.
@@ -37,7 +37,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -167,6 +166,12 @@ def on_gpu_of_rank(bound: torch.device | None, local_rank: int) -> AbstractConte
     return torch.cuda.device(bound or own)
 
 
+def refuse_capture(cuda: Cuda) -> None:
+    """Raise while the user captures a CUDA graph, which would take in any op of ours."""
+    if cuda.is_capturing():
+        raise RuntimeError("a CUDA graph is being captured, and its replays can't be seen")
+
+
 def is_alive(cuda: Cuda) -> bool:
     """Say, without waiting, whether a GPU takes calls. After a fatal error, every call raises."""
     try:
@@ -182,7 +187,7 @@ def never_free(buffers: object) -> None:
 
 
 class DeviceBuffer:
-    """A staging buffer on a GPU."""
+    """The memory of a slab on a GPU."""
 
     def __init__(self, cuda: Cuda, size: int) -> None:
         self._cuda, self._side = cuda, cuda.side_stream("download")
@@ -190,19 +195,18 @@ class DeviceBuffer:
         # segment, which the next step needs whole. Memory from inference mode would be read-only.
         with torch.inference_mode(False):
             self.memory = cuda.allocate_on(size, self._side)
-        self.views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
-        self.groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        """What staging has worked out for the groups of tensors that were last copied here."""
+        self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
         self._allocated = event_on(cuda, self._side)
         self._writers: list[Any] = []
 
     def view(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        """Return some of the memory as a tensor, and keep that in `views`."""
-        if len(self.views) >= _MOST_VIEWS:
-            self.views.clear()
-        with torch.inference_mode(False):  # or it could not be written outside that mode
-            raw = self.memory[offset : offset + math.prod(shape) * dtype.itemsize]
-            self.views[offset, dtype, shape] = view = raw.view(dtype).view(shape)
+        """Return some of the memory as a tensor. Each step starts afresh, so views are kept."""
+        if (view := self._views.get((offset, dtype, shape))) is None:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            with torch.inference_mode(False):  # or it could not be written outside that mode
+                raw = self.memory[offset : offset + math.prod(shape) * dtype.itemsize]
+                self._views[offset, dtype, shape] = view = raw.view(dtype).view(shape)
         return view
 
     def write(self, kernel: Callable[..., None], target: Tensor, *inputs: Tensor | None) -> None:

@@ -4,10 +4,11 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from lightning_tap.write.threads import ThreadGroup
+from lightning_tap.write.threads import Job, ThreadGroup
 
 _MEMORY_PER_THREAD = 32 << 20  # with less, the budget would make chunks smaller than 1 MiB
 _LINGER_SECONDS = 0.01  # training that has just waited for memory will soon wait again
@@ -39,7 +40,7 @@ class Workers:
 
     def __init__(self, config: WorkerConfig, threads: ThreadGroup) -> None:
         self.backlog_bytes = 0
-        """The size of the full chunks that are not written yet. Change it under `threads.lock`."""
+        """The size of the full chunks that are not written yet."""
         self._cores: SimpleQueue[bool] = SimpleQueue()  # True stands for training's core
         for _ in range(config.cores):
             self._cores.put(False)
@@ -47,11 +48,18 @@ class Workers:
         self._has_lent = False
         if config.has_spare_core:
             threads.on_training_idle = self._lend_core
-        self._threads, self._count = threads, config.threads
+        self._lock, self._submit = threads.lock, threads.start("worker", config.threads)
 
-    def start(self) -> None:
-        """Start the threads. From then on, `submit` gives them a job."""
-        self.submit = self._threads.start("worker", self._count)
+    def submit(self, job: Job, size: int = 0) -> None:
+        """Queue a job. Until it is done, `size` bytes count as backlog."""
+        with self._lock:
+            self.backlog_bytes += size
+        self._submit(partial(self._run, job, size))
+
+    def _run(self, job: Job, size: int) -> None:
+        job()
+        with self._lock:
+            self.backlog_bytes -= size
 
     @contextmanager
     def encoding(self) -> Iterator[None]:

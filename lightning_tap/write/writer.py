@@ -1,60 +1,55 @@
-"""`Writer`: opening an attempt, its steps, handling failures, and closing."""
+"""`Writer`: the sink that stores its records. It starts the threads, and ends them."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
+import torch
 
 from lightning_tap._compat.locks import is_held
+from lightning_tap._compat.signals import is_signal_waiting, signals_held
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.config.settings import RunSettings, Window
 from lightning_tap.errors import ConfigError, TapError, warn
-from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.index import Position
 from lightning_tap.format.markers import NAMES, Marker
 from lightning_tap.format.names import Folders, StreamName
 from lightning_tap.read.progress_bar import bar_if_slow
 from lightning_tap.store import open_store
-from lightning_tap.write.buffers import WINDOW_SHARE, HostBuffer, MemoryBudget
+from lightning_tap.write import transfer
+from lightning_tap.write.budget import WINDOW_SHARE, Budget, Buffer, power_of_two
 from lightning_tap.write.commit import Committer, IdleDetector
-from lightning_tap.write.copying import BufferedTensor, BufferSlice, CopySpec, Signature
-from lightning_tap.write.exit_guard import ExitGuard, sigterm_postponed
+from lightning_tap.write.download import STALL_SECONDS_ON_EXIT, Downloader
+from lightning_tap.write.exit_guard import ExitGuard
 from lightning_tap.write.files import RunFiles
-from lightning_tap.write.flight.dumps import Dumps
-from lightning_tap.write.flight.recorder import FlightRecorder
-from lightning_tap.write.groups import BulkAppender
 from lightning_tap.write.opening import AttemptInfo, ResumeInfo, open_attempt
+from lightning_tap.write.packer import Packer
 from lightning_tap.write.ranks import Ranks
-from lightning_tap.write.sink import Download, StreamSink, StreamSpec
-from lightning_tap.write.staging import DEVICE_FAILURE, FAILURES, Staging, device_error
+from lightning_tap.write.segments import Segment, StreamSpec
+from lightning_tap.write.sink import RecordSink, StreamSink
+from lightning_tap.write.slabs import GpuSlabs, HostSlabs, Slabs
 from lightning_tap.write.stats import Stats
-from lightning_tap.write.steps import Step, StepLog, Trigger
-from lightning_tap.write.stream import PartFactory, StreamWriter
-from lightning_tap.write.threads import DeviceError, ThreadGroup, WriteError
+from lightning_tap.write.streams import Streams
+from lightning_tap.write.threads import (
+    Condition,
+    DeviceError,
+    ThreadGroup,
+    WriteError,
+    device_error,
+)
+from lightning_tap.write.window import DEVICE_FAILURE, FlightRecorder
 from lightning_tap.write.workers import WorkerConfig, Workers
-
-T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
 
-class _NotANumber(NamedTuple):
-    """Stands for a download that could not be made."""
-
-    size: int
-
-    def result(self) -> NDArray[np.float32]:
-        return np.full(self.size, np.nan, np.float32)
-
-
-class Writer:
-    """One rank's side of one attempt. It is a `RecordSink`, between `open` and `close`."""
+class Writer(RecordSink):
+    """One rank's side of one attempt. It takes records between `open` and `close`."""
 
     opening: AttemptInfo
 
@@ -66,50 +61,52 @@ class Writer:
         resume: ResumeInfo,
         windows: Sequence[Window] = (),
     ) -> None:
+        super().__init__()
         self._store = open_store(path, settings.storage_options, settings.stall_seconds)
         self.path = self._store.path
         self.verbose = ranks.rank == 0 and not settings.quiet
-        self.is_open = self.has_failed = False
-        self.next_steps: dict[str, int] = {}
+        self.has_failed = False
         self._settings, self._ranks, self._resume, self._windows = settings, ranks, resume, windows
+        self._state = "open"
         self._undo = UndoStack()
         self._stopping = threading.RLock()
-        self._guard = ExitGuard(partial(self.close, failed=True), self._disown)
+        self._guard = ExitGuard(partial(self.close, failed=True), self._rescue, self._disown)
         self._threads = ThreadGroup(self.path, settings.stall_seconds)
-        self._steps = StepLog(self._publish)
-        self._step: tuple[str, int] | None = None
-        self._streams: dict[tuple[StreamName, Window | None], StreamSink] = {}
+        self._gpus: dict[transfer.Cuda, GpuSlabs] = {}
+        self._downloader: Downloader | None = None
         self._flight: FlightRecorder | None = None
-        self._notices: dict[str, bool] = {}
-        """Warnings from the threads, and whether training has issued each."""
+        self._notices: dict[str, str] = {}
+        """Messages from the threads. Those that are errors come with what happens if ignored."""
+        self._issued: set[str] = set()
         self._waits_before_close: tuple[float, float] | None = None
         self._has_opened = self._is_inherited = False
 
     def open(self) -> None:
         """Start the attempt and the threads, or undo it all on an error. All ranks call this."""
         try:
-            self._open()
+            with signals_held():
+                self._undo.push(self._store.unlock)
+                self.opening = open_attempt(self._store, self._settings, self._ranks, self._resume)
+                self.next_steps = dict(self.opening.next_steps)
+                self._start_pipeline()
+                self._guard.install()
+                self.is_open = self._has_opened = True
         except BaseException:
             self._shut_down()
             raise
 
-    def _open(self) -> None:
-        settings, ranks, store, threads = self._settings, self._ranks, self._store, self._threads
-        self._undo.push(store.unlock)
-        self.opening = opening = open_attempt(store, settings, ranks, self._resume)
-        self.next_steps = dict(opening.next_steps)
-
-        window = int(settings.host_memory * WINDOW_SHARE) if self._windows else 0
-        memory = settings.host_memory - window
+    def _start_pipeline(self) -> None:
+        settings, opening, threads = self._settings, self.opening, self._threads
+        store, rank = self._store, self._ranks.rank
+        memory = settings.host_memory
+        memory -= int(memory * WINDOW_SHARE) if self._windows else 0
         config = WorkerConfig.choose(settings.workers, opening.cores, store.requests, memory)
         _log.debug("Writing %s on %g cores with %s", self.path, opening.cores, config)
-        budget = MemoryBudget(memory, window, settings.device_memory, config.threads, threads)
-        self._budget, self._staging = budget, Staging(budget, threads, self._on_device_trouble)
-        self._bulk = BulkAppender(self._steps, self._staging)
+        self._budget = budget = Budget(memory, settings.device_memory, config.threads, threads)
         self._undo.push(self._guard.cancel)
-        self._undo.push(self._release_memory)
+        self._undo.push(threads.shutdown)
         self._workers = workers = Workers(config, threads)
-        far_behind = min(32 << 20, budget.chunks.limit // 8)
+        far_behind = min(32 << 20, memory // 16)
         self._files = files = RunFiles(
             store,
             settings.compression,
@@ -118,72 +115,59 @@ class Writer:
             is_behind=lambda: workers.backlog_bytes > far_behind,
             notify=self._notify,
         )
-        self._undo.push(files.close)
-        self._undo.push(threads.shutdown)
-        workers.start()
         self._folders = Folders(opening.streams)
-        self._hashed_names: dict[str, str] = {}
-        self._parts = PartFactory(
-            ranks.rank, opening.attempt, self._folders, files, budget, workers, threads
-        )
-        marker = Marker(opening.run_id, opening.attempt, ranks.rank)
+        streams = Streams(rank, opening.attempt, self._folders, files, budget, workers)
+        marker = Marker(opening.run_id, opening.attempt, rank)
         self._committer = committer = Committer(
-            marker, store, files, workers, threads, self._notify
+            marker, self._describe, store, files, workers, threads, self._notify
         )
-        dumps = None
         if self._windows:
-            dumps = Dumps(self._windows, budget, self._parts, threads, committer.ask, self._notify)
             self._flight = FlightRecorder(
-                self._windows, settings.host_memory, dumps, self._steps, self._staging, threads
+                self._windows, settings.host_memory, streams, committer.ask, self._notify
             )
-        idle = IdleDetector() if ranks.world_size > 1 else None
-        committer.start(self._steps, dumps.log if dumps else None, settings.commit_seconds, idle)
+        self._packer = Packer(streams, self._flight, budget, threads)
+        self._host = HostSlabs(budget.slab_size, budget.slabs, self._on_full_slab)
+        self._undo.push(self._end_pipeline)
+        idle = IdleDetector() if self._ranks.world_size > 1 else None
+        committer.start(self._packer, settings.commit_seconds, idle)
         threads.start_watchdog()
-        self._guard.install()
-        self.is_open = self._has_opened = True
 
     @property
     def stats(self) -> Stats:
         """What recording has cost so far."""
         if not self._has_opened:
             return Stats()
+        budget, flight = self._budget, self._flight
         now = self._threads.storage_wait_seconds, self._threads.device_wait_seconds
         for_storage, for_device = self._waits_before_close or now
+        direct = [stream for (_, window), stream in self._streams.copy().items() if not window]
+        recorded = sum(stream.recorded_bytes for stream in direct)
+        on_host = budget.slabs.peak + budget.pinned.peak + budget.chunks.peak
         return Stats(
-            bytes_recorded=sum(stream.recorded_bytes for stream in self._streams.copy().values()),
+            bytes_recorded=recorded + (flight.dumped_bytes if flight else 0),
             bytes_written=self._files.bytes_written,
             wait_seconds=for_storage + for_device,
             drain_seconds=max(0.0, sum(now) - for_storage - for_device),
-            peak_host_bytes=self._budget.peak_host_bytes,
-            peak_device_bytes=self._budget.peak_device_bytes,
-            backlog_bytes=self._workers.backlog_bytes,
+            peak_host_bytes=on_host + (flight.peak_bytes if flight else 0),
+            peak_device_bytes=budget.device.peak,
+            backlog_bytes=self._packer.backlog_bytes + self._workers.backlog_bytes,
             storage_wait_seconds=for_storage,
             device_wait_seconds=for_device,
         )
 
     @property
-    def triggers(self) -> Sequence[Trigger]:
+    def triggers(self) -> Sequence[Mapping[str, Any]]:
         """The flight recorder's triggers, as far as they are committed."""
         return self._committer.marker.triggers if self._has_opened else ()
 
     def stream(self, name: StreamName, spec: StreamSpec) -> StreamSink:
-        """Return a stream, which is made on first use."""
-        with self._steps.lock:
-            if (key := (name, spec.window)) not in self._streams:
-                if not (stored := self._folders.assign(name)).is_spelled_out:
-                    # A new mapping, since the commit thread may be writing the old one.
-                    self._hashed_names = {**self._hashed_names, stored.path: name.name}
-                    self.note(NAMES, self._hashed_names)
-                if self._flight and spec.window:
-                    self._streams[key] = self._flight.stream(name, spec, self.fail)
-                else:
-                    self._streams[key] = StreamWriter(
-                        name, spec, self._steps, self._staging, self._parts, self.fail
-                    )
-            return self._streams[key]
+        with self.lock:
+            if not (stored := self._folders.assign(name)).is_spelled_out:
+                # A new mapping, since the commit thread may be writing the old one.
+                self.note(NAMES, {**self.notes.get(NAMES, {}), stored.path: name.name})
+            return super().stream(name, spec)
 
     def expect_streams(self, count: int) -> None:
-        """Say how many streams there will be, so that their open chunks fit the budget."""
         self._budget.expect_parts(count)
 
     def expect_bytes(self, count: int) -> None:
@@ -191,122 +175,18 @@ class Writer:
         self._committer.projected_bytes = count
         self._committer.ask()
 
-    def next_step(self, stage: str) -> int:
-        """Return the number that the stage's next step gets."""
-        return self.next_steps.get(stage, 0)
-
     def begin_step(
         self, stage: str, step: int, position: Position, in_window: bool = False
     ) -> None:
         """Begin a step. Raises if a write has failed since the last."""
         self.end_step(partial=True)
         self._guarded(self._keep_pace)
-        self._issue_notices()
-        self._check_window()
-        with self._steps.lock:
-            if in_window and self._flight:
-                self._flight.begin_step(stage, step, position)
-            self._step = stage, step
-            self._steps.begin(stage, step, position)
-
-    def end_step(self, partial: bool = False) -> None:
-        """End the step, if one is under way. A commit shows it once it has reached the host."""
-        try:
-            with self._steps.lock:
-                try:
-                    self._steps.end(partial)
-                finally:  # last, so that a signal handler never counts a step that it can't flush
-                    if step := self._step:
-                        self.next_steps[step[0]], self._step = step[1] + 1, None
-        except WriteError as error:
-            self._stop(error, may_raise=not partial)  # the user's own exception matters more
-
-    def _publish(self, step: Step) -> None:
-        self._staging.after_arrival(partial(self._steps.publish, [step]))
-        if self._flight:
-            self._flight.hand_over()
-
-    def append_many(
-        self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
-    ) -> list[int]:
-        """Append a value to each stream, with few kernels. Return the indices of those refused."""
-        steps = self._steps
-
-        def append() -> list[int]:
-            first, steps.order = steps.order, steps.order + len(streams)
-            numbers = [(0, repeat, order) for order in range(first, steps.order)]
-            return self._bulk.append(streams, values, numbers)
-
-        return self._in_a_step(append) or []
-
-    def reserve_order(self) -> int:
-        """Reserve the step's next order number, for a record that `append_rows` adds later."""
-        with self._steps.lock:
-            self._steps.order += 1
-            return self._steps.order - 1
-
-    def append_rows(
-        self, streams: Sequence[StreamSink], rows: Tensor, numbers: Sequence[tuple[int, int, int]]
-    ) -> None:
-        """Append a row to each stream, with its call, its repeat and its reserved order."""
-        self._in_a_step(lambda: self._bulk.append(streams, rows.unbind(), numbers))
-
-    def download(self, numbers: Tensor) -> Download:
-        """Start to copy a small tensor to the host as float32, without waiting for its device."""
-        return self._download(numbers) or _NotANumber(numbers.numel())
-
-    def _download(self, numbers: Tensor) -> Download | None:
-        """Return None if the tensor can't be copied now, as while a CUDA graph is captured."""
-        buffer = HostBuffer(4 * numbers.numel())
-        memory = BufferSlice(buffer.bytes, buffer.address, len(buffer.bytes), 0)
-        result = BufferedTensor(DTYPES["float32"], [memory])
-        spec, staging = CopySpec.of(Signature.of(numbers, None), result.dtype), self._staging
-        with suppress(RuntimeError):
-            self._in_a_step(lambda: staging.copy_from(numbers.device)(result, numbers, None, spec))
-            return result
-        return None
-
-    def watch(self, number: Tensor, is_loss: bool) -> None:
-        """Show the flight recorder a loss, or a number that is finite if the gradients are."""
-
-        def watch() -> None:
-            if self._flight and (download := self._download(number)):
-                self._flight.watch(download, is_loss)
-
-        self._in_a_step(watch)
-
-    def trigger(self, reason: str) -> bool:
-        """Have the flight recorder dump the steps around the latest; False if it has none."""
-        if not (self.is_open and self._flight and self._flight.has_begun):
-            return False
-        self._in_a_step(partial(self._flight.trigger, reason))
-        return True
-
-    def _in_a_step(self, action: Callable[[], T]) -> T | None:
-        """Do something as part of the step under way, or else of the last."""
-        try:
-            return self._steps.in_a_step(action)
-        except FAILURES as error:
-            self.fail(error)
-            return None
-
-    def note(self, key: str, value: object) -> None:
-        """Put a fact, which must be strict JSON, in the marker from the next commit on."""
-        self._committer.extra[key] = value
-
-    def note_loss_scale(self) -> None:
-        """Note that a loss scaler is in use, so that overflowing gradients are normal."""
-        self._committer.loss_is_scaled = True
-        if self._flight:
-            self._flight.loss_is_scaled = True
-
-    def exclusive(self) -> AbstractContextManager[object]:
-        """Keep other threads and signal handlers from recording within the block."""
-        return self._steps.lock
+        self._issue_notices(may_raise=True)
+        super().begin_step(stage, step, position, in_window)
 
     def is_interrupted(self) -> bool:
         """Say whether this is a signal handler, such as SLURM's, in the middle of a record."""
-        return any(map(is_held, (self._steps.lock, self._threads.lock, self._stopping)))
+        return any(map(is_held, (self.lock, self._threads.lock, self._stopping)))
 
     def flush(self) -> None:
         """Return once all finished steps are committed."""
@@ -317,93 +197,39 @@ class Writer:
         self._guarded(self._flush)
         self._issue_notices()
 
-    def _flush(self) -> None:
-        self._threads.wait_for_device(self._staging.arrival())
-        if self._flight:
-            self._threads.wait(self._flight.settled())
-        self._threads.wait(self._committer.ask())
-
     def close(self, failed: bool = False) -> None:
-        """Commit, and end the threads. `failed` says that an exception is on its way."""
-        is_interrupted = False
-        try:
-            is_interrupted = self.is_interrupted()
-            if is_interrupted:
+        """Commit, and end the threads. `failed` says that an exception is on its way.
+
+        A first Ctrl-C or SIGTERM takes effect afterwards, and a second abandons the backlog. When a
+        rank dies, the others get an exception and, while they commit, their launcher's SIGTERM.
+        """
+        with signals_held():
+            if self.is_interrupted():
                 self.flush()  # the exit guard closes it, at the latest
                 return
             with self._stopping:  # another thread may be saving what it can
                 self._undo.push(self._guard.cancel)  # only the main thread can restore SIGTERM
-            if self.is_open:
-                self._close(failed)
-        except BaseException:  # a first Ctrl-C or SIGTERM must not cost the backlog; a second does
-            if self.is_open and not (failed or is_interrupted):
-                self._close(failed=True)
-            raise
-        finally:
-            if not is_interrupted:
-                try:
-                    self._shut_down()
-                except BaseException:
-                    self._shut_down()
-                    raise
-
-    def _close(self, failed: bool) -> None:
-        try:
-            with sigterm_postponed(failed):
-                if failed:
-                    self._threads.shorten_timeout()
-                    if self._flight and self._flight.has_begun:
-                        self._steps.in_a_step(partial(self._flight.trigger, "exception"))
-                self.end_step(partial=True)
+            try:
                 if self.is_open:
-                    self._drain("failed" if failed else "closed")
-        except WriteError as error:
-            self._stop(error, may_raise=not failed)
-        self._shut_down()
-        self._issue_notices()
-        if not failed:
-            self._check_window(last=True)
+                    self._finish(failed)
+            finally:
+                self._shut_down()
+        self._issue_notices(may_raise=not failed)
 
-    def _drain(self, state: str) -> None:
-        threads, files = self._threads, self._files
-        self._waits_before_close = self._waits_before_close or (
-            threads.storage_wait_seconds,
-            threads.device_wait_seconds,
+    def fail(self, error: BaseException, may_raise: bool = True) -> None:
+        error, threads = (
+            error if isinstance(error, WriteError) else device_error(error),
+            self._threads,
         )
-        total = self.stats.bytes_recorded
-        bar = bar_if_slow("Writing the backlog", lambda: total - files.bytes_encoded, self.verbose)
-        with bar as tick:
-            if not self.has_failed:
-                threads.wait_for_device(self._staging.arrival(), tick)
-            if self._flight:
-                threads.wait(self._flight.settled(last=True), tick)
-            self._committer.state = state
-            threads.wait(self._committer.ask(), tick)
-
-    def fail(self, error: BaseException) -> None:
-        """Stop recording, because of the storage or a device. Raises or warns, by `on_error`."""
-        self._stop(error if isinstance(error, WriteError) else device_error(error))
-
-    def _on_device_trouble(self, reason: str) -> None:
-        """Save what has reached the host at once, since the process may not live much longer."""
-        if self._flight:
-            self._flight.dump_now(reason)
-        self._committer.ask()
-
-    def _stop(self, error: WriteError, may_raise: bool = True) -> None:
-        threads = self._threads
         with threads.lock:
             is_first, self.has_failed = not self.has_failed, True
         if is_first and threads.is_exiting:  # the exception that ends the process matters more
             may_raise = False
         if is_first:  # another thread may meet the same error, and must not cut this one short
-            with self._stopping:
+            with signals_held(), self._stopping:
                 try:
                     if isinstance(error, DeviceError) and self.is_open:
                         self._save_finished_steps()
-                except BaseException:  # as in `close`, it takes a second Ctrl-C to give them up
-                    self._save_finished_steps()
-                    raise
                 finally:
                     threads.fail(TapError(str(error)))  # its traceback would keep tensors alive
                     self._shut_down()
@@ -414,68 +240,166 @@ class Writer:
         if is_first:
             warn(message)
 
-    def _save_finished_steps(self) -> None:
-        with suppress(WriteError), sigterm_postponed(True):
-            self._threads.shorten_timeout()
-            with self._steps.lock:
-                self._steps.close()
-            self._threads.wait(self._staging.arrival())
-            self._on_device_trouble(DEVICE_FAILURE)
-            self._drain("failed")
+    # From training to the packer.
+
+    def _new_slabs(self, device: torch.device) -> Slabs:
+        if not (cuda := transfer.runtime_for(device)):
+            return self._host
+        if cuda not in self._gpus:
+            # The slabs of one segment must fit in one pinned slab, so from the next on they shrink.
+            if self._gpus and self._segment:
+                self._segment.is_sealed = True
+            budget = self._budget
+            self._downloader = self._downloader or Downloader(
+                budget, self._packer, self._threads, self._on_device_problem
+            )
+            self._gpus[cuda] = GpuSlabs(0, budget.device, cuda)
+            for slabs in self._gpus.values():
+                slabs.full_size = power_of_two(budget.gpu_slab_size // len(self._gpus))
+        return self._gpus[cuda]
+
+    def _send(self, segment: Segment) -> None:
+        if self._downloader:
+            self._downloader.submit(partial(self._downloader.download, segment))
+        else:
+            self._packer.put(segment)
+
+    def _on_full_slab(self, slab: Buffer) -> None:
+        if self._downloader:  # its last segments may still wait for a GPU
+            self._downloader.submit(partial(self._packer.retire, slab))
+        else:
+            self._packer.retire(slab)
+
+    def _arrival(self) -> Condition:
+        return self._downloader.arrival() if self._downloader else lambda: True
 
     def _keep_pace(self) -> None:
         """Wait for the threads where they are further behind than the budget allows."""
-        self._threads.check()
-        if self._threads.device_failure:
-            raise self._threads.device_failure
+        threads, packer = self._threads, self._packer
+        threads.check()
+        if threads.device_failure:
+            raise threads.device_failure
+        if packer.is_behind():
+            threads.wait(lambda: not packer.is_behind())
+        # The rest of this share is for the log, and for entries that are being committed.
+        if packer.index_bytes > self._budget.index_bytes // 2:
+            threads.wait(self._committer.ask(until_taken=True))
+
+    # Committing and ending.
+
+    def _describe(self, marker: Marker) -> Marker:
+        notes = self.notes.copy()
+        return replace(marker, state=self._state, loss_is_scaled=self.loss_is_scaled, extra=notes)
+
+    def _flush(self) -> None:
+        self._threads.wait_for_device(self._arrival())
+        self._threads.wait(self._committer.ask())
+
+    def _finish(self, failed: bool) -> None:
+        if failed:
+            self._threads.shorten_timeout()
+            self.trigger("exception")
+        self.end_step(partial=True)
+        try:
+            if self.is_open:
+                self._drain("failed" if failed else "closed")
+        except WriteError as error:
+            self.fail(error, may_raise=not failed)
+
+    def _drain(self, state: str) -> None:
+        threads, files = self._threads, self._files
+        waits = threads.storage_wait_seconds, threads.device_wait_seconds
+        self._waits_before_close = self._waits_before_close or waits
+        total = self.stats.bytes_recorded
+        bar = bar_if_slow("Writing the backlog", lambda: total - files.bytes_encoded, self.verbose)
+        with bar as draw:
+
+            def tick() -> None:
+                draw()
+                if is_signal_waiting():
+                    threads.shorten_timeout()
+
+            if not self.has_failed:
+                threads.wait_for_device(self._arrival(), tick)
+            if self._flight:
+                self._packer.after_packing(self._flight.finish)
+            self._state = state
+            threads.wait(self._committer.ask(), tick)
+
+    def _on_device_problem(self, reason: str) -> None:
+        """Save what has reached the host at once, since the process may not live much longer."""
         if self._flight:
-            self._flight.keep_pace()
-        # Half of the index's share is for entries that are being committed, and half for new ones.
-        if self._steps.pending_bytes > self._budget.index_bytes // 2:
-            self._threads.wait(self._committer.ask(until_taken=True))
+            self._packer.after_packing(partial(self._flight.dump_now, reason))
+        self._committer.ask()
 
-    def _check_window(self, last: bool = False) -> None:
-        if self._flight and (problem := self._flight.size_problem(last)):
-            if self._settings.on_error == "raise":
-                raise ConfigError(problem)
-            warn(f"{problem}. Until then it holds as many steps as fit")
+    def _save_finished_steps(self) -> None:
+        with suppress(WriteError):
+            self._threads.shorten_timeout()
+            self._refuse_records()
+            self._threads.wait(self._arrival())
+            self._on_device_problem(DEVICE_FAILURE)
+            self._drain("failed")
 
-    def _notify(self, message: str) -> None:
-        self._notices.setdefault(message, False)
+    def _rescue(self) -> None:
+        """Commit the finished steps and the window from another thread, while training hangs."""
+        with suppress(WriteError):
+            self._threads.shorten_timeout()
+            self._threads.wait(self._arrival(), until=time.monotonic() + STALL_SECONDS_ON_EXIT)
+            self._on_device_problem("exception")
+            self._threads.wait(self._committer.ask())
 
-    def _issue_notices(self) -> None:
-        for message, is_issued in self._notices.copy().items():
-            if not is_issued:
-                self._notices[message] = True
-                warn(message)
+    def _shut_down(self) -> None:
+        self._refuse_records()
+        self._undo.close()
+
+    def _end_pipeline(self) -> None:
+        self._threads.shutdown()
+        self._files.close()
+        budget, is_unsure = self._budget, self.has_failed or self._threads.is_exiting
+        if not all(map(transfer.is_alive, self._gpus)):
+            is_unsure = True
+            transfer.never_free([b.memory for b in budget.device.buffers | budget.pinned.buffers])
+        self._packer.clear()
+        if not self._is_copying:  # or this is a signal handler, and the copy will go on
+            for pool in (budget.slabs, budget.pinned, budget.chunks, budget.device):
+                pool.clear()
+        if self._gpus and not is_unsure:  # it waits for the device, which may hang
+            next(iter(self._gpus)).release_pinned()
+
+    def _disown(self) -> None:
+        # A forked child has none of the threads, and a lock may have been held at the fork.
+        self.lock, self._stopping = threading.RLock(), threading.RLock()
+        self._undo, self._is_copying, self._is_inherited = UndoStack(), False, True
+        self._refuse_records()
+
+    # Telling training.
+
+    def _notify(self, message: str, if_ignored: str = "") -> None:
+        self._notices.setdefault(message, if_ignored)
+
+    def _issue_notices(self, may_raise: bool = False) -> None:
+        if self._has_opened and self._budget.is_exceeded:
+            self._notify(
+                f"host_memory={self._settings.host_memory} is too little for so many streams: "
+                "give 1MiB a stream if you can, or record fewer",
+                "Until then each further stream takes a little more, and makes many small files",
+            )
+        for message, if_ignored in self._notices.copy().items():
+            is_error = if_ignored and self._settings.on_error == "raise"
+            if message in self._issued or (is_error and not may_raise):
+                continue
+            self._issued.add(message)
+            if is_error:
+                raise ConfigError(message)
+            warn(f"{message}. {if_ignored}" if if_ignored else message)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         if self.is_open:
             try:
                 action()
             except WriteError as error:
-                self._stop(error)
+                self.fail(error)
         elif self._is_inherited:
             raise TapError(f"{self.path} was opened before this process was forked: open it here")
         elif self.has_failed and self._settings.on_error == "raise":
             self._threads.check()
-
-    def _disown(self) -> None:
-        # A forked child has none of the threads, and a lock may have been held at the fork.
-        self._steps.lock, self._stopping = threading.RLock(), threading.RLock()
-        self._undo = UndoStack()
-        self._steps.close()
-        self.is_open, self._is_inherited = False, True
-
-    def _shut_down(self) -> None:
-        self.is_open = False
-        self._steps.close()
-        self._undo.close()
-
-    def _release_memory(self) -> None:
-        with self._steps.lock:  # a record on another thread may be under way
-            for part in self._steps.parts:
-                part.clear()
-            if self._flight:
-                self._flight.clear()
-            self._staging.close(self.has_failed or self._threads.is_exiting)

@@ -121,7 +121,8 @@ def test_it_tells_what_would_get_no_record_and_what_a_window_needs():
     tap = ActivationTap(host_memory="8MiB", **rule)
     preview = tap.plan(models.network(), torch.randn(65536, 4))
     assert "train/input_grad/stem: the tensor did not require a gradient" in preview.notes[0]
-    assert "needs 18MiB: raise host_memory" in preview.notes[-1]
+    # Eleven steps of 1 MiB, in three quarters of the memory.
+    assert "needs 15MiB: raise host_memory" in preview.notes[-1]
     assert (preview.bytes_per_step, preview.bytes_for_run) == (2**20, 0)
 
 

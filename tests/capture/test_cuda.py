@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_tap import DataSaver, Recorder, TapWarning, open_run
-from lightning_tap.write import staging
+from lightning_tap.write.download import Downloader
 from tests.support import twins
 from tests.support.checks import assert_same
 
@@ -85,7 +85,7 @@ def test_a_cuda_graph_of_the_users_gives_a_warning_and_still_replays(path):
 
 
 def test_a_download_does_not_ruin_a_cuda_graph_that_is_being_captured(monkeypatch, path):
-    capturing, downloaded, download = Event(), Event(), staging.Downloader.download
+    capturing, downloaded, download = Event(), Event(), Downloader.download
 
     def in_the_capture(*given):
         assert capturing.wait(30)
@@ -94,7 +94,7 @@ def test_a_download_does_not_ruin_a_cuda_graph_that_is_being_captured(monkeypatc
         finally:
             downloaded.set()
 
-    monkeypatch.setattr(staging.Downloader, "download", in_the_capture)
+    monkeypatch.setattr(Downloader, "download", in_the_capture)
     x, graph = torch.ones(1 << 18, device="cuda"), torch.cuda.CUDAGraph()
     with DataSaver(path, device_memory="8MiB") as saver:
         saver.save({"x": x})  # which fills a staging buffer

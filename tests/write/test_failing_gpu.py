@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from lightning_tap import DataSaver, Recorder, TapError, TapWarning, open_run
-from lightning_tap.write import staging, threads, transfer
+from lightning_tap.write import download, threads, transfer
 from tests.support.checks import assert_same
 from tests.support.gpu import World, pretend_on
 from tests.support.steps import assert_whole, step_of
@@ -41,7 +41,7 @@ def start(path, **settings):
     for step in range(20):
         with recorder.step():
             model(value(step))
-    eventually(recorder._recording.writer._staging.arrival())
+    eventually(recorder._recording.writer._arrival())
     return model, recorder
 
 
@@ -161,7 +161,7 @@ def test_while_a_collective_hangs_the_steps_before_it_are_committed(monkeypatch,
 
 def test_an_exception_ends_the_wait_for_a_gpu_that_hangs(monkeypatch, path):
     monkeypatch.setattr(threads, "_SHORT_TIMEOUT_SECONDS", 1)
-    monkeypatch.setattr(staging, "_STALL_SECONDS_ON_EXIT", 0.1)
+    monkeypatch.setattr(download, "STALL_SECONDS_ON_EXIT", 0.1)
     world = World(monkeypatch, 3)
     model, recorder = start(path)
     with pytest.warns(TapWarning, match="the GPU has not answered"), pytest.raises(SystemExit):

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 import warnings
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -15,7 +16,7 @@ import torch
 
 from lightning_tap import ActivationTap, DataSaver, TapError, TapWarning, open_run
 from lightning_tap.cli import main
-from lightning_tap.write import buffers, threads
+from lightning_tap.write import budget, threads
 from tests.support import models
 from tests.support.checks import assert_same_tree
 from tests.support.storage import before_each_write
@@ -216,10 +217,13 @@ def test_after_an_exception_the_wait_is_short_whatever_stall_seconds_is(monkeypa
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_closing_frees_the_buffers_at_once(monkeypatch, path, fails):
-    def host_buffers():
-        return {thing for thing in gc.get_objects() if type(thing) is buffers.HostBuffer}
+    buffers, make = [], budget.Buffer.__init__
 
-    of_other_tests = host_buffers()
+    def noted(self, memory, *given):
+        buffers.append(weakref.ref(memory))
+        make(self, memory, *given)
+
+    monkeypatch.setattr(budget.Buffer, "__init__", noted)
     gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"), DataSaver(path, on_error="warn") as saver:
@@ -227,7 +231,7 @@ def test_closing_frees_the_buffers_at_once(monkeypatch, path, fails):
                 fail_from_now(monkeypatch, errno.ENOSPC)
             for number in range(20):
                 saver.save({**step_of(number), "ragged": torch.ones(2, number + 1, 3)})
-        assert host_buffers() == of_other_tests
+        assert buffers and not [buffer for buffer in buffers if buffer() is not None]
     finally:
         gc.enable()
 

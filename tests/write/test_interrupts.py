@@ -1,7 +1,7 @@
 """Ctrl-C, signals and forks, at the worst moments."""
 
+import inspect
 import itertools
-import opcode
 import os
 import signal
 import sys
@@ -13,62 +13,40 @@ import pytest
 import torch
 
 from lightning_tap import DataSaver, TapError, open_run
-from lightning_tap.write import copying
+from lightning_tap.write import slabs
 from tests.support.checks import assert_same, start_python
 from tests.support.gpu import World
 from tests.support.steps import assert_whole, step_of
 from tests.support.storage import before_each_write, eventually, slow_down
 
 
-def interrupt_at_line(number, action):
-    """Run `action`, with a KeyboardInterrupt before the given line; say if it came to that."""
-    lines = itertools.count()
-
-    def trace(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith("lightning_tap"):
-            return None
-        if frame.f_back.f_globals.get("__name__") == World.__module__:  # a kernel, on the device
-            return None
-        # Python delivers no signal at these, and so doesn't guard them.
-        following = opcode.opname[frame.f_code.co_code[frame.f_lasti]]
-        is_guarded = following not in ("NOP", "PUSH_EXC_INFO", "RERAISE") and not leaves_with(frame)
-        if event == "line" and is_guarded and next(lines) == number:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
-
-
-def leaves_with(frame):
-    """Say whether the next instructions call `__exit__(None, None, None)`."""
-    names = [opcode.opname[op] for op in frame.f_code.co_code[frame.f_lasti :: 2][:4]]
-    return names[:3] == ["LOAD_CONST"] * 3 or names == ["SWAP", *["LOAD_CONST"] * 3]
-
-
 def signal_at_call(number, action):
-    """Run `action`, with SIGINT at the given call inside the package; say if it came to that."""
+    """Run `action`, with SIGINT at the given call inside the package; say if it came to that.
+
+    Python runs a handler where a function begins, and where one that is written in C returns.
+    """
     calls, sent = itertools.count(), []
 
-    def trace(frame, event, argument):
-        is_inside = frame.f_back.f_globals.get("__name__", "").startswith("lightning_tap")
-        if is_inside and next(calls) == number:
+    def profile(frame, event, argument):
+        if event not in ("call", "c_return") or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # a generator may be being finalized, which drops any exception
+        caller = frame.f_back if event == "call" else frame
+        if frame.f_back.f_globals.get("__name__") == World.__module__:
+            return  # a kernel, on the device
+        if (
+            caller.f_globals.get("__name__", "").startswith("lightning_tap")
+            and next(calls) == number
+        ):
             sent.append(True)
             signal.raise_signal(signal.SIGINT)
 
-    sys.settrace(trace)
+    sys.setprofile(profile)
     try:
         action()
     except KeyboardInterrupt:
         pass
     finally:
-        sys.settrace(None)
+        sys.setprofile(None)
     return bool(sent)
 
 
@@ -112,7 +90,7 @@ def test_ctrl_c_at_any_call_of_a_closing_loses_and_leaves_nothing(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "simulated gpu"])
-def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, sweep, device):
+def test_ctrl_c_at_any_call_of_a_save_spoils_no_record(monkeypatch, tmp_path, sweep, device):
     def step(number):  # "turning" opens a new part in step 1, and buffers and chunks fill up
         generator = torch.Generator().manual_seed(number)
         return {
@@ -121,24 +99,24 @@ def test_ctrl_c_at_any_line_of_a_save_spoils_no_record(monkeypatch, tmp_path, sw
             "grouped": torch.randn(2, 3, generator=generator).double(),
         }
 
-    for line in sweep(itertools.count(), one_in=10, always=[100]):
+    for call in sweep(itertools.count(), one_in=10, always=[100]):
         if device != "cpu":
-            World(monkeypatch, line)
-        path = tmp_path / str(line)
+            World(monkeypatch, call)
+        path = tmp_path / str(call)
         with DataSaver(path, host_memory="256KiB", device_memory="64KiB", workers=1) as saver:
             saver.save(step(0))
-            interrupted = interrupt_at_line(line, lambda: saver.save(step(1), step=1))
+            interrupted = signal_at_call(call, lambda: saver.save(step(1), step=1))
             for number in (2, 3):
                 saver.save(step(number), step=number)
         run = open_run(path)
         for name in step(0):
-            assert run[name].steps in ([0, 1, 2, 3], [0, 2, 3]), line
+            assert run[name].steps in ([0, 1, 2, 3], [0, 2, 3]), call
             for number in run[name].steps:
-                assert_same(run[name].tensor(number), step(number)[name], line)
+                assert_same(run[name].tensor(number), step(number)[name], call)
         assert len({len(run[name].steps) for name in run}) == 1 or run.partial_steps == {"": [1]}
         if not interrupted:
             break
-    assert line > 100
+    assert call > 100
 
 
 def test_threads_that_save_at_once_get_whole_steps(path):
@@ -219,7 +197,7 @@ def test_a_suspended_process_does_not_take_its_storage_for_hung(path):
 def test_a_signal_handler_that_flushes_in_the_middle_of_a_record_does_not_hang(
     monkeypatch, path, method
 ):
-    move, signals = copying._move_with_gil, iter([signal.SIGUSR1])
+    move, signals = slabs._move_with_gil, iter([signal.SIGUSR1])
 
     def signalled_move(*arguments):
         for number in signals:
@@ -228,7 +206,7 @@ def test_a_signal_handler_that_flushes_in_the_middle_of_a_record_does_not_hang(
 
     with DataSaver(path, commit_seconds=1000) as saver:
         saver.save(step_of(0))
-        monkeypatch.setattr(copying, "_move_with_gil", signalled_move)
+        monkeypatch.setattr(slabs, "_move_with_gil", signalled_move)
         earlier = signal.signal(signal.SIGUSR1, lambda *_: getattr(saver, method)())
         try:
             saver.save(step_of(1))

@@ -16,7 +16,7 @@ from tensordict import TensorDict
 
 from lightning_tap import ConfigError, DataSaver, TapError, open_run
 from lightning_tap.format.dtypes import DTYPES
-from lightning_tap.write.buffers import HostBuffer
+from lightning_tap.write.budget import Buffer
 from lightning_tap.write.encoder import ChunkEncoder
 from lightning_tap.write.workers import Workers
 from tests.support.checks import ROOT, assert_same, run_python
@@ -190,10 +190,8 @@ def test_training_waits_for_slow_storage_within_the_cap(monkeypatch, path):
 def test_a_full_backlog_reuses_its_buffers_though_they_differ_in_size(monkeypatch, path):
     """The pages of a new buffer cost the training thread more than the copy into them."""
     slow_down(monkeypatch, 0.002)
-    made, make = [], HostBuffer.__init__
-    monkeypatch.setattr(
-        HostBuffer, "__init__", lambda self, size: made.append(size) or make(self, size)
-    )
+    made, make = [], Buffer.__init__
+    monkeypatch.setattr(Buffer, "__init__", lambda *given: made.append(given[2]) or make(*given))
     step = {f"wide{n}": torch.randn(64, 1024) for n in range(3)}
     step |= {f"narrow{n}": torch.randn(24, 1024) for n in range(3)}
     with DataSaver(path, host_memory="32MiB", workers=1) as saver:
@@ -302,10 +300,10 @@ def test_one_more_core_encodes_while_training_waits(monkeypatch, path, workers, 
 
     monkeypatch.setattr(Workers, "encoding", counted)
     with DataSaver(path, workers=workers) as saver:
-        for _ in range(10):
+        for _ in range(20):  # more than a slab
             saver.save({"x": torch.zeros(512, 1024)})
         eventually(lambda: not saver.stats.backlog_bytes)
         assert counts == {1}
-        for _ in range(10):
+        for _ in range(20):  # more than a slab
             saver.save({"x": torch.zeros(512, 1024)})
     assert max(counts) == most

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from lightning_tap import ActivationTap, DataSaver, Recorder, TapError, open_run
-from lightning_tap.write import copying, transfer
-from lightning_tap.write.staging import DeviceStager, PinnedBuffer, Staging
+from lightning_tap.write import transfer
+from lightning_tap.write.budget import Buffer
+from lightning_tap.write.download import Downloader
+from lightning_tap.write.packer import Packer
+from lightning_tap.write.part import PartWriter
 from tests.support import gpu as simulated
 from tests.support import models
 from tests.support.checks import assert_same, same_bits
@@ -66,11 +69,11 @@ def download_and_pretend(buffer, *given):
     return simulated.Event(DOWNLOAD(buffer, *given).world)  # unrecorded, so it counts as passed
 
 
-def send_and_go_on_filling(stager, seal=DeviceStager.seal):
-    batch = stager._batch
-    seal(stager)
-    if batch:
-        batch.pool.give(batch.size, batch.buffer, stager._cuda)
+def release_and_copy(downloader, place, copy=Downloader._copy):
+    place.slab.release()
+    arrived = copy(downloader, place)
+    place.slab = Buffer(None, 0, None, place.slab.pool)  # so that it is released only once
+    return arrived
 
 
 BUGS = {
@@ -86,9 +89,17 @@ BUGS = {
         "download",
         download_and_pretend,
     ),
-    "the device buffer is refilled too early": (DeviceStager, "seal", send_and_go_on_filling),
-    "the pinned buffer is reused too early": (PinnedBuffer, "borrow", lambda _: lambda: None),
-    "a step is committed while it is in transit": (Staging, "after_arrival", lambda _, job: job()),
+    "the device buffer is refilled too early": (Downloader, "_copy", release_and_copy),
+    "the pinned buffer is reused before it is packed": (
+        Packer,
+        "retire",
+        lambda _, slab: slab.release(),
+    ),
+    "the pinned buffer is reused before its chunks are written": (
+        Buffer,
+        "borrow",
+        lambda slab: Buffer(None, 0, None, slab.pool),
+    ),
 }
 
 
@@ -135,10 +146,13 @@ def test_a_tensor_larger_than_both_budgets_goes_through_in_pieces(monkeypatch, p
 
 def test_whole_chunks_are_encoded_where_they_arrive(monkeypatch, path):
     World(monkeypatch, 0)
-    moved = []
-    for name in ("_move_with_gil", "_move_without_gil"):
-        move = getattr(copying, name)
-        monkeypatch.setattr(copying, name, lambda *a, move=move: (moved.append(a[2]), move(*a)))
+    moved, fill = [], PartWriter._fill
+
+    def counted(part, chunk, count):
+        moved.append(count * (chunk.buffer.size <= 2 << 20))  # a chunk's own buffer, and no slab
+        fill(part, chunk, count)
+
+    monkeypatch.setattr(PartWriter, "_fill", counted)
     steps = torch.randn(6, 3000, 1024)
     with DataSaver(path, compression="none") as saver:
         for step in steps:

@@ -67,5 +67,5 @@ def test_the_threads_log_at_debug_level(monkeypatch, path, caplog):
     with caplog.at_level("DEBUG", "lightning_tap"), DataSaver(path) as saver:
         saver.save({"x": torch.ones(16)})
     said = {(record.threadName, record.getMessage().split(" in ")[0]) for record in caplog.records}
-    assert ("tap-download", "Downloaded 64 bytes of 1 records") in said
+    assert ("tap-download", "Downloaded 64 bytes") in said
     assert ("tap-commit", "Committed 1 parts up to the steps {'': 0}") in said

@@ -59,7 +59,8 @@ def test_a_small_window_takes_little_memory(monkeypatch, path, simulated):
         gpu.World(monkeypatch, 0)
     window, device_memory = {"before": 1, "after": 0}, 64 << 10
     recorder = fly(path, [1.0] * 1000, width=1, window=window, device_memory=device_memory)
-    assert 0 < recorder.stats.peak_host_bytes < (100 << 10 if simulated else 2 << 10)
+    slab = 0 if simulated else 512 << 10  # the smallest, through which the CPU's records pass
+    assert 0 < recorder.stats.peak_host_bytes - slab < (100 << 10 if simulated else 2 << 10)
 
 
 def test_a_trigger_writes_the_steps_around_it(path):

@@ -1,18 +1,15 @@
-"""A `RecordSink` that notes shapes and sizes, and stores nothing."""
+"""A sink that keeps the log of its records, and drops their bytes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
-from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
-from lightning_tap.format.parts import Shard
-from lightning_tap.tensors.values import is_dense
-from lightning_tap.write.sink import StreamSink, StreamSpec, stored_dtype
+from lightning_tap.write.segments import Download, Segment, Signature, Step
+from lightning_tap.write.sink import RecordSink
+from lightning_tap.write.slabs import Slabs
 
 
 class RecordShape(NamedTuple):
@@ -23,95 +20,38 @@ class RecordShape(NamedTuple):
     size: int
 
 
-@dataclass(eq=False)
-class _Stream:
-    name: StreamName
-    spec: StreamSpec
-    records: list[RecordShape] = field(default_factory=list)
-    recorded_bytes: int = 0
-
-    def append(
-        self, value: Any, call: int = 0, repeat: int = 0, scale: Tensor | None = None
-    ) -> bool:
-        if not is_dense(value):
-            return False
-        self.append_dense(value, call, repeat, scale)
-        return True
-
-    def append_dense(
-        self,
-        tensor: Tensor,
-        call: int,
-        repeat: int,
-        scale: Tensor | None,
-        shard: Shard | None = None,
-        is_json: bool = False,
-    ) -> None:
-        dtype = stored_dtype(tensor.dtype, scale is not None, self.spec.cast)
-        size = tensor.numel() * dtype.itemsize
-        self.records.append(RecordShape(tuple(tensor.shape), None if is_json else dtype.name, size))
-
-
-@dataclass
-class _Download:
-    numbers: Tensor
-
-    def result(self) -> NDArray[np.float32]:
-        return self.numbers.detach().float().cpu().numpy()
-
-
-class ShapeRecorder:
+class ShapeRecorder(RecordSink):
     """Keeps the shapes of the records in each stage's latest step."""
 
-    is_open = True
-
     def __init__(self) -> None:
-        self._streams: dict[StreamName, _Stream] = {}
-        self._next_steps: dict[str, int] = {}
+        super().__init__()
+        self.is_open = True
+        self._logs: dict[str, tuple[Step, list[Signature]]] = {}
 
     @property
     def records(self) -> dict[StreamName, list[RecordShape]]:
         """The records of the streams that have any."""
-        return {name: stream.records for name, stream in self._streams.items() if stream.records}
+        found = defaultdict(list)
+        for _, signatures in self._logs.values():
+            for each in signatures:
+                dtype = None if each.is_json else each.dtype.name
+                found[each.stream.name].append(RecordShape(tuple(each.shape), dtype, each.size))
+        return dict(found)
 
-    def stream(self, name: StreamName, spec: StreamSpec) -> StreamSink:
-        return self._streams.setdefault(name, _Stream(name, spec))
+    def download(self, numbers: Tensor) -> Download:
+        download = Download(numbers.numel())
+        download.numbers[:] = numbers.detach().cpu().float().reshape(-1).numpy()
+        download.has_arrived = True
+        return download
 
-    def next_step(self, stage: str) -> int:
-        return self._next_steps.get(stage, 0)
-
-    def begin_step(
-        self, stage: str, step: int, position: Position, in_window: bool = False
-    ) -> None:
-        self._next_steps[stage] = step + 1
-        for name, stream in self._streams.items():
-            if name.stage == stage:
-                stream.records = []
-
-    def append_many(
-        self, streams: Sequence[StreamSink], values: Sequence[Any], repeat: int = 0
-    ) -> list[int]:
-        pairs = enumerate(zip(streams, values, strict=True))
-        return [index for index, (stream, value) in pairs if not stream.append(value, 0, repeat)]
-
-    def reserve_order(self) -> int:
-        return 0
-
-    def append_rows(
-        self, streams: Sequence[StreamSink], rows: Tensor, numbers: Sequence[tuple[int, int, int]]
-    ) -> None:
-        self.append_many(streams, rows.unbind())
-
-    def download(self, numbers: Tensor) -> _Download:
-        return _Download(numbers)
-
-    def trigger(self, reason: str) -> bool:
-        return False
-
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, may_raise: bool = True) -> None:
         raise error
 
-    def _ignore(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def _new_slabs(self, device: torch.device) -> Slabs:
+        return Slabs(full_size=1 << 62)
 
-    expect_streams = end_step = watch = note = note_loss_scale = _ignore
+    def _send(self, segment: Segment) -> None:
+        step = segment.step
+        if step.stage not in self._logs or self._logs[step.stage][0].number != step.number:
+            self._logs[step.stage] = step, []
+        self._logs[step.stage][1].extend(r for r, *_ in segment.rows if isinstance(r, Signature))
