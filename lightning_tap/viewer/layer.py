@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from bokeh.events import Tap
-from bokeh.models import Column
 
 from lightning_tap.analysis.measures import Source, Wanted
 from lightning_tap.analysis.report import catalog
@@ -20,7 +19,7 @@ from lightning_tap.viewer.context import Context
 from lightning_tap.viewer.following import ByRecord, RunState
 from lightning_tap.viewer.jobs import Progress
 from lightning_tap.viewer.series import Columns, Series
-from lightning_tap.viewer.widgets import heading, text_box
+from lightning_tap.viewer.widgets import box, heading, text_box
 
 LEFT = 56  # pixels
 _AT_ONCE = 1 << 20  # elements
@@ -64,6 +63,7 @@ class _Histogram(NamedTuple):
 class _Course(NamedTuple):
     size: Series
     mean: Series
+    has_tensors: bool
     histogram: _Histogram | None = None
 
 
@@ -76,7 +76,11 @@ def _read(run: RunState, layer: Source, view: range, progress: Progress) -> Iter
     if not layers:
         raise DamageError(errors[0])
     names = layers[layer.name]
-    whole = [name for name in names if not Source.of(run.reader, name).summary]
+    whole = [
+        name
+        for name in names
+        if not Source.of(run.reader, name).summary and run.reader.parts(name)[0].info.torch_dtype
+    ]
     progress.total = sum(map(run.reader.recorded_bytes, names + whole))
     sums = run.sums(names, wanted, progress)
     size = Series.of("rms", kind, sums, catalog.size, view)
@@ -89,12 +93,14 @@ def _read(run: RunState, layer: Source, view: range, progress: Progress) -> Iter
     course = _Course(
         size._replace(band=(size.values, size.values)),
         mean._replace(band=extremes, scores=size.scores),
+        bool(whole),
     )
     yield course
     if errors:
         raise DamageError(errors[0])
-    if not whole or not (records := run.reader.scan(whole[0])).part(0).info.torch_dtype:
+    if not whole:
         return
+    records = run.reader.scan(whole[0])
 
     # A power of two, so that the bins of a growing run seldom change.
     with np.errstate(all="ignore"):
@@ -153,9 +159,7 @@ class LayerView:
         charts = {"rms": self._size.figure, "min, mean, max": self._mean.figure, "histogram": plot}
         for label, chart in charts.items():
             chart.yaxis.axis_label = label
-        self.layout = Column(
-            self._title, self._job.status, *charts.values(), sizing_mode="stretch_width"
-        )
+        self.layout = box(self._title, self._job.status, *charts.values())
 
     def draw(self) -> None:
         """Read and show the chosen layer, at the steps that are in view."""
@@ -174,8 +178,7 @@ class LayerView:
         self._histogram = course.histogram if course else None
         if self._histogram:
             self._show_histogram(*self._histogram)
-        if not self._job.is_busy:
-            self._figure.visible = bool(self._histogram)
+        self._figure.visible = bool(course and course.has_tensors)
 
     def _show_histogram(self, warp: Warp, shares: Any, series: Series) -> None:
         columns, bins = np.nonzero(shares)

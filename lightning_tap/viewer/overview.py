@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from bokeh.events import Tap
-from bokeh.models import Column, RadioButtonGroup, Row, Select
+from bokeh.models import RadioButtonGroup, Select
 
 from lightning_tap.analysis.measures import Source
 from lightning_tap.analysis.report import catalog
@@ -21,7 +21,7 @@ from lightning_tap.viewer.context import Context
 from lightning_tap.viewer.following import RunState
 from lightning_tap.viewer.jobs import Progress
 from lightning_tap.viewer.series import Series
-from lightning_tap.viewer.widgets import heading, message, text_box
+from lightning_tap.viewer.widgets import box, heading, message, text_box
 
 _ROWS_A_PAGE = 40
 _ROW, _LEFT, _TOP = 16, 250, 36  # pixels
@@ -68,7 +68,7 @@ def _read_rows(
 
     rows = _Rows(catalog.plot_named(name, True), len(names), page, [], {}, errors, [])
     rows = rows._replace(layers=[source_of[layer] for layer in shown])
-    yield rows
+    yield rows  # the names need not wait for the first layer
     for layer, done in zip(shown, np.cumsum(list(sizes.values())).tolist(), strict=True):
         try:
             sums = run.sums(layers[layer], wanted, progress)
@@ -86,6 +86,10 @@ def _read_rows(
         raise catalog.nothing_to_plot(name)
 
 
+def _columns(widths: str) -> str:
+    return f":host {{ display: grid; grid-template-columns: {widths} }}"
+
+
 def _damage(rows: _Rows | None) -> str:
     errors = rows.errors if rows else []
     more = [f"{len(errors) - _MOST_ERRORS} more are damaged."] * (len(errors) > _MOST_ERRORS)
@@ -99,7 +103,7 @@ class Loss:
         self._context, self._job, self._errors = context, context.new_job(), text_box()
         self._curves = Curves(context.axis, "loss", 130, _LEFT, context.choose_step)
         parts = text_box(heading("Loss")), self._job.status, self._errors, self._curves.figure
-        self.layout = Column(*parts, sizing_mode="stretch_width")
+        self.layout = box(*parts)
 
     def draw(self) -> None:
         """Read and show the steps that are in view."""
@@ -108,8 +112,7 @@ class Loss:
 
     def _show(self, rows: _Rows | None) -> None:
         self._errors.text = _damage(rows)
-        if not rows or not self._job.is_busy:
-            self._curves.show(list(rows.series.values()) if rows else [])
+        self._curves.show(list(rows.series.values()) if rows else [], keep_room=bool(rows))
 
 
 class HeatMap:
@@ -143,10 +146,12 @@ class HeatMap:
         plot.add_tools(hover(cells, lines))
         plot.on_event(Tap, self._clicked)
 
-        self._body = Row(self._labels, plot, sizing_mode="stretch_width", visible=False)
-        top = Row(self._title, self._pages, sizing_mode="stretch_width")
+        self._body = box(
+            box(self._labels, plot, css=_columns(f"{_LEFT - 1}px minmax(0, 1fr)")), visible=False
+        )
+        top = box(self._title, self._pages, css=_columns("minmax(0, 1fr) auto"))
         parts = top, self.job.status, self._errors, self._body
-        self.layout = Column(*parts, sizing_mode="stretch_width")
+        self.layout = box(*parts)
 
     def draw(self, pattern: str) -> None:
         """Read and show the layers that match a pattern, at the steps that are in view."""

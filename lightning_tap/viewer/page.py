@@ -8,8 +8,6 @@ from bokeh.models import (
     AutocompleteInput,
     Button,
     CheckboxButtonGroup,
-    Column,
-    Row,
     Select,
     TextInput,
 )
@@ -27,7 +25,7 @@ from lightning_tap.viewer.jobs import Progress
 from lightning_tap.viewer.layer import LayerView
 from lightning_tap.viewer.overview import HeatMap, Loss
 from lightning_tap.viewer.tensor import TensorView
-from lightning_tap.viewer.widgets import heading, message, text_box
+from lightning_tap.viewer.widgets import box, heading, line, message, text_box
 
 _POLL_MILLISECONDS, _ZOOM_MILLISECONDS = 2000, 200
 _MOST_NOTES = 3
@@ -43,21 +41,21 @@ _TEMPLATE = """{% block preamble %}
 <link rel="icon" href="data:,">
 <style>body { background: white }</style>
 {% endblock %}"""
-# The two sides scroll separately. In a narrow window, such as a notebook's, one follows the other.
-_SIDES = """
-:host { min-height: 0; gap: 12px }
-@media (max-width: 1250px) { :host { flex-direction: column; overflow-y: auto } }
-"""
-_SIDE = """
-:host { min-width: 0; min-height: 0 }
-@media (max-width: 1250px) { :host { flex: none !important; height: auto !important;
-  width: 100% !important; max-height: none !important } }
+# The overview, the step and the layer scroll separately. In a narrow window, such as a notebook's,
+# they follow each other.
+_LAYOUT = """
+:host { display: grid; grid-template: auto minmax(0, 1fr) auto / minmax(0, 1fr) 710px;
+  column-gap: 12px; height: 100vh; padding: 8px 14px 0; box-sizing: border-box }
+:host > div:nth-of-type(1) { grid-column: 1 / -1 }
+:host > div:nth-of-type(n + 2) { overflow: hidden auto }
+:host > div:nth-of-type(3) { grid-area: 3 / 1; max-height: 38vh; border-top: 2px solid #d9dce1 }
+:host > div:nth-of-type(4) { grid-area: 2 / 2 / 4 }
+@media (max-width: 1250px) { :host { display: block; height: auto } }
 """
 _TOGGLES = """
 .bk-btn-group { flex-wrap: wrap } .bk-btn { padding: 6px 8px }
 .bk-btn.bk-active { background: #dcebf7; box-shadow: none; font-weight: bold }
 """
-_SCROLLS = {"overflow-y": "auto", "overflow-x": "hidden", "min-height": "0"}
 
 
 class Page:
@@ -100,32 +98,12 @@ class Page:
             text_box(),
             text_box(message(_HINT)),
         )
-        self._overview = Column(self._loss.layout, sizing_mode="stretch_both", styles=_SCROLLS)
-        self._details = Column(
-            self._layer.layout, self._tensor.layout, sizing_mode="stretch_width", visible=False
-        )
-        self._step = Column(
-            self._explanation, self._explaining.status, sizing_mode="stretch_width", visible=False
-        )
-        self._step.styles = {**_SCROLLS, "max-height": "38vh", "border-top": "2px solid #d9dce1"}
-        left = Column(self._overview, self._step, sizing_mode="stretch_both", stylesheets=[_SIDE])
-        right = Column(
-            self._hint,
-            self._details,
-            width=710,
-            sizing_mode="stretch_height",
-            styles=_SCROLLS,
-            stylesheets=[_SIDE],
-        )
-        controls = self._stage, self._plots, self._filter, self._search, zoom_out
-        root = Column(
-            self._title,
-            self._polling.status,
-            Row(*controls, sizing_mode="stretch_width", styles={"flex-wrap": "wrap"}),
-            Row(left, right, sizing_mode="stretch_both", stylesheets=[_SIDES]),
-            sizing_mode="stretch_both",
-            styles={"padding": "8px 14px 0", "box-sizing": "border-box"},
-        )
+        controls = line(self._stage, self._plots, self._filter, self._search, zoom_out)
+        top = box(self._title, self._polling.status, controls)
+        self._overview = box(self._loss.layout)
+        self._step = box(self._explanation, self._explaining.status, visible=False)
+        self._details = box(self._layer.layout, self._tensor.layout, visible=False)
+        root = box(top, self._overview, self._step, box(self._hint, self._details), css=_LAYOUT)
         document.title, document.template = self._name, _TEMPLATE
         document.add_root(root)
         document.add_periodic_callback(self._poll, _POLL_MILLISECONDS)
@@ -263,7 +241,7 @@ class Page:
             if name not in up_to_date:
                 self._heat_maps[name].draw(self._filter.value_input.strip())
         maps = (self._heat_maps[name].layout for name in self._shown)
-        self._overview.children = [self._loss.layout, *maps]
+        self._overview.elements = [self._loss.layout, *maps]
 
     def _open_stream(self, name: str) -> None:
         if source := self._sources.get(name):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from bokeh.events import RangesUpdate, Tap
-from bokeh.models import BoxZoomTool, Button, Column, Range1d, Row, Select, Slider
+from bokeh.models import BoxZoomTool, Button, Range1d, Select, Slider
 
 from lightning_tap.analysis.measures import Source
 from lightning_tap.analysis.report.scales import RED
@@ -23,7 +23,7 @@ from lightning_tap.viewer.jobs import Progress
 from lightning_tap.viewer.layer import LEFT, whole_stream
 from lightning_tap.viewer.series import Columns, Series
 from lightning_tap.viewer.slices import MOST_PIXELS, Picture, Plane, picture_of, unit_of
-from lightning_tap.viewer.widgets import heading, message, text_box
+from lightning_tap.viewer.widgets import box, heading, line, message, text_box
 
 _HEIGHT, _WIDTH = (2 * pixels for pixels in MOST_PIXELS)
 _PADDING = "#8b9098"
@@ -115,9 +115,9 @@ class TensorView:
         self._controls: dict[str, Any] = {}
         self._is_showing = False
         self._title, self._caption = text_box(), text_box()
-        self._zoom_out = Button(label="Zoom out", visible=False, align="end")
+        self._zoom_out = Button(label="Zoom out", visible=False)
         self._zoom_out.on_click(lambda: self._zoom(None))
-        self._bar = Row(self._zoom_out, sizing_mode="stretch_width", styles={"flex-wrap": "wrap"})
+        self._bar = line()
 
         self._image = columns_of("color", "value", "row", "column", "x", "y", "width", "height")
         self._crosses, self._marker = columns_of("x", "y"), columns_of("x", "y")
@@ -138,7 +138,7 @@ class TensorView:
         plot.on_event(RangesUpdate, self._zoomed)
         self._figure = plot
         parts = self._title, self._job.status, self._bar, plot, self._caption, self.unit.layout
-        self.layout = Column(*parts, sizing_mode="stretch_width")
+        self.layout = box(*parts)
 
     def draw(self) -> None:
         """Read and show the tensor."""
@@ -153,9 +153,8 @@ class TensorView:
     def _show(self, tensor: _Tensor | None) -> None:
         self._tensor = tensor
         self._figure.visible = self._caption.visible = bool(tensor and tensor.picture)
-        if not tensor:  # The controls stay, since another step may be whole.
-            self._title.text = heading("Tensor")
-            self._bar.visible = self._bar.visible and "bad" in self._job.status.text
+        if not tensor:
+            self._title.text, self._bar.elements = heading("Tensor"), []
             return
         plane, wanted = tensor.plane, self._context.step
         facts = [f"{_index(plane, (plane.rows, plane.columns))} of {tensor.shape}"]
@@ -188,7 +187,7 @@ class TensorView:
                 shown.append(self._control(Select, name, options=axes, value=own))
         self._is_showing = False
         self._zoom_out.visible = self._window is not None
-        self._bar.update(children=[*shown, self._zoom_out], visible=True)
+        self._bar.elements = [*shown, self._zoom_out]
 
     def _control(self, kind: Any, name: str, **settings: Any) -> Any:
         """Update a control. Making a new one would take it from under the user's pointer."""
@@ -302,7 +301,7 @@ class UnitView:
         self._tensor: _Tensor | None = None
         self._curves = Curves(context.axis, "unit", 100, LEFT, context.choose_step)
         parts = self._title, self._job.status, self._curves.figure
-        self.layout = Column(*parts, sizing_mode="stretch_width", visible=False)
+        self.layout = box(*parts, visible=False)
 
     def choose(self, tensor: _Tensor | None) -> None:
         """Follow the element at the position of a tensor's plane, or none."""
