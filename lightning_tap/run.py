@@ -1,7 +1,7 @@
 """`open_run`, `Run` and `compare`: a facade over `read`, `analysis` and `replay`."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,6 +13,7 @@ from lightning_tap.comparison.walk import compare_runs
 from lightning_tap.config.arguments import several
 from lightning_tap.config.values import StageName
 from lightning_tap.errors import ConfigError, require_extra, require_torch, warn
+from lightning_tap.format.snapshots import RERUN
 from lightning_tap.read import structures
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.stream import Stream
@@ -138,6 +139,18 @@ class Run:
         """
         return self._reader.triggers
 
+    @property
+    def rerun_of(self) -> dict[str, Any] | None:
+        """For the result of `rerun`, where it came from. For any other run it is None.
+
+        It has the source's `path` and `run_id`. `approximate` says whether a loss or a gradient
+        norm differed from the source's, and `difference` is the largest relative difference.
+        """
+        markers = self._reader.view.markers
+        return (
+            dict(markers[0][0].extra[RERUN]) if markers and RERUN in markers[0][0].extra else None
+        )
+
     def __getitem__(self, name: str) -> Stream:
         """Return a stream.
 
@@ -159,7 +172,9 @@ class Run:
         return iter(self.streams)
 
     def __repr__(self) -> str:
-        return f"<Run {self.path}: {len(self.streams)} streams>"
+        kind = "Run" if not (origin := self.rerun_of) else "Rerun"
+        remark = ", approximate" if origin and origin["approximate"] else ""
+        return f"<{kind} {self.path}: {len(self.streams)} streams{remark}>"
 
     def _repr_html_(self) -> str:
         return summary.as_html(self._reader)
@@ -258,6 +273,77 @@ class Run:
         from lightning_tap.rerun.restore import restore
 
         restore(self._reader, step, model, several(optimizer), several(scheduler), scaler, rank)
+
+    def rerun(
+        self,
+        model: Any,
+        steps: int | Iterable[int] | None = None,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        collate: Callable[[Any], Any] | None = None,
+        callbacks: Any = None,
+        datamodule: Any = None,
+        trainer_options: Mapping[str, Any] | None = None,
+        train_step: Callable[..., Any] | None = None,
+        optimizers: Any = None,
+        schedulers: Any = None,
+        scaler: Any = None,
+        tolerance: float | None = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> "Run":
+        """Train some steps again, from the snapshot before them, and record them with new rules.
+
+        Each step's loss and gradient norm are checked against this run's. Nothing else is saved or
+        logged, and the given objects get their own state back. With several ranks, call it on each.
+
+        Args:
+            model: A LightningModule, a Trainer of transformers, or the module that `train_step`
+                trains. It must be made as the recorded one was.
+            steps: The training steps to record. By default all that can be rerun.
+            path: A folder or an fsspec URL for the new run.
+            collate: A function that turns what `batch` returns into the class that a step needs.
+            callbacks: For Lightning, the callbacks that affect training.
+            datamodule: For Lightning, the data module, if the model uses it.
+            trainer_options: For Lightning, arguments of the Trainer to replace the recorded ones.
+            train_step: For a loop of your own, a function that takes a batch, does all of one step,
+                and returns the loss. It also gets `step`, `epoch`, `batch_idx` and `global_step`,
+                if it has parameters of those names.
+            optimizers: With `train_step`, the optimizer or a list of them.
+            schedulers: With `train_step`, the learning rate schedulers.
+            scaler: With `train_step`, the loss scaler.
+            tolerance: The relative difference to allow. By default none on the same hardware with
+                deterministic kernels, and elsewhere what rounding explains.
+            progress: Show a progress bar, in a terminal or a notebook.
+            **settings: What to record: the keywords of `ActivationTap`, such as `layers`,
+                `record`, `rules` and `probe`.
+
+        Returns:
+            The new run, with this run's step numbers. Its `rerun_of` says if it is approximate.
+
+        Raises:
+            NotRecordedError: A step can't be rerun. The message names the nearest that can.
+            ConfigError: A setting is wrong, or the model is not the one that was recorded.
+            TapError: A step differs from the recorded one. The new run is then deleted.
+
+        Examples:
+            >>> detail = run.rerun(model, range(2, 4), "detail.zarr", layers="**")
+        """
+        require_torch("rerun")
+        from lightning_tap.rerun.entry import rerun
+
+        objects = {
+            **{
+                "callbacks": callbacks,
+                "datamodule": datamodule,
+                "trainer_options": trainer_options,
+            },
+            **{"train_step": train_step, "optimizers": optimizers, "schedulers": schedulers},
+            "scaler": scaler,
+        }
+        keys = {"path": path, **settings}
+        made = rerun(self._reader, model, steps, keys, objects, collate, tolerance, progress)
+        return Run(made, attempt=None, strict=True)
 
     def first_nonfinite(self) -> NonFinite | None:
         """Find the first record, in the order of execution, that holds a NaN or an infinity.

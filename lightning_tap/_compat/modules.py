@@ -34,6 +34,12 @@ def tables(modules: Iterable[nn.Module]) -> list[Any]:
     return [table for module in modules for table in (module._modules, module._parameters)]
 
 
+@needed_for("Running a probe")
+def buffer_table(module: nn.Module) -> Any:
+    """Return the live table in which a module keeps its own buffers."""
+    return module._buffers
+
+
 def is_torchscript(module: nn.Module) -> bool:
     """Say whether a module is TorchScript, also if this torch no longer has that class."""
     script = sys.modules.get("torch.jit._script")

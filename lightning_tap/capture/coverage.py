@@ -8,7 +8,13 @@ from torch import nn
 from lightning_tap.capture import schedule
 from lightning_tap.capture.layers import ROOT, Layers
 from lightning_tap.capture.rules import ActiveRules, ResolvedRule, RuleSet, is_frozen
-from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, TRAINING_KINDS
+from lightning_tap.config.settings import (
+    ACTIVATION_KINDS,
+    PARAMETER_KINDS,
+    PROBE_KINDS,
+    TRAINING_KINDS,
+)
+from lightning_tap.config.values import PROBE
 from lightning_tap.errors import warn
 from lightning_tap.format.names import StreamName
 from lightning_tap.write.sink import StreamSink
@@ -128,6 +134,8 @@ class Coverage:
                 for kind in rule.settings.record:
                     is_default = stage != "train" and "train" in ran and not rule.settings.stages
                     if is_default and kind in TRAINING_KINDS:
+                        continue
+                    if stage == PROBE and kind not in PROBE_KINDS:
                         continue
                     reason = general or self._likeliest_reason(rule, kind)
                     for name in self._names(rule, kind):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -30,6 +31,10 @@ class Optimization:
     schedulers: Sequence[Any] = ()
     scaler: GradScaler | None = None
 
+    def unwrapped(self) -> list[Optimizer]:
+        """Return the optimizers without the wrappers that only pass calls on."""
+        return list(map(_without_forwarders, self.optimizers))
+
     @property
     def scaler_class(self) -> type[GradScaler]:
         """The class to watch. A loop may use a scaler that it has not told of."""
@@ -47,6 +52,10 @@ class Loop:
     """The loop's own count of finished updates, if it keeps one."""
     announces_updates: bool = False
     """Whether it calls `OptimizerWatcher.announce` before it clips the gradients."""
+    describe: Callable[[], dict[str, Any]] = dict
+    """Gives the trainer's settings that affect training, which a snapshot notes."""
+    precision: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Gives the autocast that a trainer puts around its steps, for the probe."""
 
 
 class OptimizerWatcher:
@@ -96,7 +105,7 @@ class OptimizerWatcher:
     def follow(self) -> bool:
         """Ask the loop for its optimizers, and move the hooks to them. Say if they are others."""
         self.given = self.loop.optimization()
-        optimizers = list(map(_without_forwarders, self.given.optimizers))
+        optimizers = self.given.unwrapped()
         if optimizers == self.optimizers:
             return False
         with signals_held():

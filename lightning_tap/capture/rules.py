@@ -12,7 +12,14 @@ from torch import nn
 from lightning_tap._compat.modules import DEEPSPEED_MARKS, FSDP1_MARKS, ZERO3_MARK
 from lightning_tap.capture import schedule
 from lightning_tap.capture.layers import ROOT, Layers, LayerSelection
-from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, Rule, Window
+from lightning_tap.config.settings import (
+    ACTIVATION_KINDS,
+    PARAMETER_KINDS,
+    Rule,
+    SnapshotRule,
+    Window,
+)
+from lightning_tap.config.values import PROBE
 from lightning_tap.errors import ConfigError
 
 _FIRST, _ALL = ("first",), ("all",)
@@ -37,6 +44,11 @@ class ResolvedRule:
     def layer_names(self) -> tuple[str, ...]:
         """The layers that it records from, for a person to read."""
         return tuple(name or ROOT for name in self.hooked or self.selection.names)
+
+    @property
+    def is_for_snapshots(self) -> bool:
+        """Whether `snapshot_every` has made it."""
+        return isinstance(self.settings, SnapshotRule)
 
     @cached_property
     def suffix(self) -> str:
@@ -77,7 +89,7 @@ class ResolvedRule:
             words.append(f"as {settings.dtype}")
         if window := settings.window:
             words.append(f"from {window.before} steps before a trigger to {window.after} after it")
-        return ", ".join(words)
+        return ", ".join(words) + (" (for rerun)" if self.is_for_snapshots else "")
 
     def tensors(self, kind: str) -> tuple[str, ...]:
         """Return the rule's `tensors`, with the default filled in."""
@@ -133,7 +145,7 @@ class RuleSet:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ConfigError(f"the model is a {type(model).__name__}: give a torch.nn.Module")
-        self.layers = Layers(model)
+        self.layers, self.world_size = Layers(model), world_size
         rules = [
             self._resolve(number, one, default_stages, rank, world_size)
             for number, each in enumerate(settings, 1)
@@ -146,22 +158,35 @@ class RuleSet:
         self.kinds = {kind for rule in self.rules for kind in rule.settings.record}
         self._active: dict[tuple[ResolvedRule, ...], ActiveRules] = {}
 
-    def active(self, stage: str, count: int, batch_idx: int) -> ActiveRules:
-        """Return what a step records."""
+    def active(
+        self, stage: str, count: int | None, batch_idx: int, is_first: bool = False
+    ) -> ActiveRules:
+        """Return what a step records. Without a count, every rule is due.
+
+        The first step of an attempt gets a snapshot, since it need not follow from the one before.
+        """
         rules = tuple(
             rule
             for rule in self.rules
             if rule.on_this_rank
             and stage in rule.stages
-            and schedule.is_due(rule.settings, count, batch_idx)
+            and (
+                count is None
+                or schedule.is_due(rule.settings, count, batch_idx)
+                or (is_first and rule.is_for_snapshots)
+            )
         )
         if rules not in self._active:
             self._active[rules] = index_rules(rules)
         return self._active[rules]
 
+    def is_probed(self, count: int) -> bool:
+        """Say whether any rank records the probe before an update. Then all ranks must run it."""
+        return any(PROBE in r.stages and schedule.is_due(r.settings, count, 0) for r in self.rules)
+
     def holds_in(self, stages: Collection[str]) -> bool:
         """Say whether any of the stages has something to record. Without rules, `save` may."""
-        return not self.rules or any(set(rule.stages) & set(stages) for rule in self.rules)
+        return not self.rules or any(set(r.stages) & set(with_probe(stages)) for r in self.rules)
 
     def windows(self) -> list[Window]:
         """List the flight recorder's windows on this rank."""
@@ -296,6 +321,10 @@ class RuleSet:
     def _check_agreement(self, one: ResolvedRule, other: ResolvedRule) -> None:
         ours, theirs = one.settings.window, other.settings.window
         both = f"rules {one.number} and {other.number}"
+        advice = "give them the same value, or exclude the layer from one"
+        if other.is_for_snapshots:
+            both = f"rule {one.number} and snapshot_every"
+            advice = "a rerun needs it unchanged, so take that kind out of the rule"
         if ours and theirs and (ours.spike, ours.max_dumps) != (theirs.spike, theirs.max_dumps):
             raise ConfigError(f"{both} share the triggers: give them the same spike and max_dumps")
         stages = [stage for stage in one.stages if stage in other.stages]
@@ -314,8 +343,7 @@ class RuleSet:
                 if name := "*" if is_whole else self._shared_name(one, other, kind):
                     raise ConfigError(
                         f"{both} both record {stages[0]}/{kind}/{name}{one.suffix}, with "
-                        f"{key}={values[0]!r} and {key}={values[1]!r}: "
-                        "give them the same value, or exclude the layer from one"
+                        f"{key}={values[0]!r} and {key}={values[1]!r}: {advice}"
                     )
 
     def _shared_name(self, one: ResolvedRule, other: ResolvedRule, kind: str) -> str | None:
@@ -336,6 +364,11 @@ class RuleSet:
         if (one.tensors(kind) == _FIRST) != (other.tensors(kind) == _FIRST):
             return None
         return next((name for name in one.hooked if name in other.hooked), None)
+
+
+def with_probe(stages: Collection[str]) -> tuple[str, ...]:
+    """Add the probe's stage to those of a loop that trains."""
+    return (*stages, PROBE) if "train" in stages else tuple(stages)
 
 
 def _by_reduction(settings: Rule) -> list[Rule]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_tap._compat import torch_api
 from lightning_tap._compat.signals import signals_held
 from lightning_tap._compat.undo import UndoStack
-from lightning_tap.capture import compiled, graphs, hooks
+from lightning_tap.capture import compiled, graphs, hooks, probe
 from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activations
 from lightning_tap.capture.autocast import PrecisionWatcher
 from lightning_tap.capture.batches import Batches, Losses
@@ -20,17 +20,20 @@ from lightning_tap.capture.optimizers import Loop, OptimizerWatcher
 from lightning_tap.capture.parameter_gradients import ParameterGradients
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.router import StreamRouter
-from lightning_tap.capture.rules import NO_RULES, RuleSet, index_rules
+from lightning_tap.capture.rules import NO_RULES, RuleSet, index_rules, with_probe
 from lightning_tap.capture.sample_ids import SampleIdRecorder
 from lightning_tap.capture.sample_norms.tracker import SampleNorms
 from lightning_tap.capture.scaling import LossScale
+from lightning_tap.capture.snapshots import Guide, Snapshots, may_be_rerun
 from lightning_tap.capture.states import States
 from lightning_tap.capture.trigger_values import TriggerValues
 from lightning_tap.capture.units import unit_candidates
 from lightning_tap.capture.updates import Updates
 from lightning_tap.config.settings import PARAMETER_KINDS, TapSettings
+from lightning_tap.config.values import PROBE
 from lightning_tap.errors import ConfigError, warn
-from lightning_tap.format.index import Position
+from lightning_tap.format.index import UNKNOWN, Position
+from lightning_tap.format.snapshots import FIRST_PROBE
 from lightning_tap.format.units import UNITS
 from lightning_tap.tensors import nesting
 from lightning_tap.write.sink import RecordSink
@@ -52,14 +55,16 @@ class Session:
         loop: Loop,
         settings: TapSettings,
         log: LogFunction | None = None,
+        guide: Guide | None = None,
     ) -> None:
         self.in_step = False
         self.save_handle: Tensor | None = None
         """The handle by which a compiled graph finds this session, to save a user's tensors."""
         self.coverage = Coverage(rule_set)
         self.watcher = OptimizerWatcher(loop)
+        self.stages = with_probe(loop.stages)
         self.used = index_rules(
-            [r for r in rule_set.rules if r.on_this_rank and set(r.stages) & set(loop.stages)]
+            [r for r in rule_set.rules if r.on_this_rank and set(r.stages) & set(self.stages)]
         )
         """The rules that can be due on this rank, in this loop."""
         self._rule_set, self._sink, self._progress, self._loop = rule_set, sink, progress, loop
@@ -74,6 +79,8 @@ class Session:
             first = progress.counts.get("train", 0)
             self._counter = UpdateCounter(first, self.watcher, router, sink)
         self._window_stages = {s for r in self.used.rules if r.settings.window for s in r.stages}
+        self._guide, self._probe = guide, settings.probe
+        self._latest_training: Step | None = None
         self._kinds = self._make_kinds(settings)
         self._undo = UndoStack()
         self._begun_stages: set[str] = set()
@@ -85,9 +92,12 @@ class Session:
         router, sink, watcher, scale = self._router, self._sink, self.watcher, self._scale
         layers, used = self._rule_set.layers, self.used.by_kind
         kinds: list[Kind] = [PrecisionWatcher(layers.root, sink), scale, self.activations]
+        if self._guide:  # first, since it sets what the others record
+            self._guide.connect(watcher, sink)
+            kinds.insert(0, self._guide)
         ids = None
         if settings.sample_id is not None:
-            stages = {stage for rule in self._rule_set.rules for stage in rule.stages}
+            stages = {stage for rule in self._rule_set.rules for stage in rule.stages} - {PROBE}
             kinds.append(ids := SampleIdRecorder(settings.sample_id, stages or {"train"}, router))
         if rules := used.get("sample_grad_norm"):
             kinds.append(SampleNorms(layers, rules, ids, router, sink, scale))
@@ -102,6 +112,8 @@ class Session:
                 kinds.append(ParameterGradients(states, watcher, scale, router, sink, counts_steps))
             if "update" in used:
                 kinds.append(Updates(states, watcher, router, sink))
+        if may_be_rerun(self.used):
+            kinds.append(Snapshots(self._rule_set, watcher, router))
         if self._window_stages:
             kinds.append(TriggerValues(self._window_stages, watcher, router, sink))
         return [*kinds, self._counter] if self._counter else kinds
@@ -167,23 +179,67 @@ class Session:
         return replace(self._progress, steps=steps, counts=counts)
 
     def begin_step(self, stage: str, position: Position, batch_idx: int) -> None:
-        """Begin the stage's next step."""
+        """Begin the stage's next step. If it begins an update, the probe may come first."""
         self.end_step()
         self.watcher.begin_step()
-        sink, count = self._sink, self.count(stage)
+        number, count, is_recorded = self._sink.next_step(stage), self.count(stage), True
+        if self._guide:
+            number, position, is_recorded = self._guide.next_step()
+            batch_idx = batch_idx if position.batch_idx == UNKNOWN else position.batch_idx
+        self._progress.counts["train"] = self.count("train")
+        is_first = stage not in self._begun_stages
+        rules = self._rule_set.active(stage, count, batch_idx, is_first)
+        step = Step(stage, number, position, count, rules if is_recorded else NO_RULES)
+        if stage == "train":
+            before, self._latest_training = self._latest_training, step
+            begins_update = not before or before.due_count != count
+            if self._probe and begins_update and is_recorded and self._rule_set.is_probed(count):
+                self._run_probe(number, position, count)
+        self._begin(step)
+
+    def _begin(self, step: Step) -> None:
+        sink, stage = self._sink, step.stage
         if stage not in self._begun_stages:
             self._begun_stages.add(stage)
-            sink.expect_streams(self._rule_set.stream_count(self._loop.stages, self._begun_stages))
-        self._progress.counts["train"] = self.count("train")
-        number = sink.next_step(stage)
-        sink.begin_step(stage, number, position, stage in self._window_stages)
-        rules = self._rule_set.active(stage, count, batch_idx) if sink.is_open else NO_RULES
-        self._router.stage, self._step = stage, Step(stage, number, position, count, rules)
-        self.coverage.note_step(stage, rules)
-        self._logs.begin_step(position.global_step)
+            sink.expect_streams(self._rule_set.stream_count(self.stages, self._begun_stages))
+        sink.begin_step(stage, step.number, step.position, stage in self._window_stages)
+        self._router.stage = stage
+        self._step = step if sink.is_open else step._replace(rules=NO_RULES)
+        self.coverage.note_step(stage, self._step.rules)
+        self._logs.begin_step(step.position.global_step)
         self.in_step = True
         for kind in self._kinds:
             kind.begin_step(self._step)
+
+    def probe_after_training(self) -> None:
+        """Run the probe once more, at the number that the next training step would have."""
+        last, self._latest_training = self._latest_training, None
+        if self._probe and last:
+            self.end_step()
+            # A loop whose global_step is not its count of updates doesn't tell it here.
+            is_count = last.position.global_step == last.due_count
+            global_step = self.count("train") if is_count else UNKNOWN
+            position = Position(last.position.epoch, global_step=global_step)
+            self._run_probe(last.number + 1, position, count=None)
+
+    def _run_probe(self, number: int, position: Position, count: int | None) -> None:
+        assert self._probe
+        model = self._rule_set.layers.root
+        if not probe.can_run(model):
+            return
+        if PROBE not in self._begun_stages:
+            self._sink.note(FIRST_PROBE, number)
+        try:
+            self._begin(
+                Step(PROBE, number, position, number, self._rule_set.active(PROBE, count, 0))
+            )
+            self.before_forward(None)
+            if (loss := probe.run(self._probe, model, self._loop.precision())) is not None:
+                self.record_loss(loss)
+            self.end_step()
+        except BaseException:
+            self.end_step(partial=True)
+            raise
 
     def watch_layers(self, is_on: bool) -> None:
         """Within a step, stop or go on recording the calls of layers."""

@@ -12,6 +12,7 @@ from lightning_tap.errors import ConfigError, nearest
 ACTIVATION_KINDS = ("input", "output", "input_grad", "output_grad")
 PARAMETER_KINDS = ("param_grad", "update", "state_dict", "optimizer")
 TRAINING_KINDS = ("param_grad", "sample_grad_norm", "update")
+PROBE_KINDS = ("input", "output", "state_dict", "optimizer", "rng", "loss", "custom")
 
 KeyPath = tuple[str | int, ...]
 """The path to a setting, such as ("rules", 0, "every")."""
@@ -86,11 +87,21 @@ class Rule(_Settings):
         needs_training = set(self.record) <= {"sample_grad_norm", "update"}
         if self.stages and "train" not in self.stages and needs_training:
             raise ValueError(f"{self.record[0]} exists only in training: add 'train' to stages")
+        others = [kind for kind in self.record if kind not in PROBE_KINDS]
+        if others and self.stages == (values.PROBE,):
+            raise ValueError(
+                f"a probe has no {others[0]}, since it is only a forward pass: record one of "
+                f"{', '.join(PROBE_KINDS)}"
+            )
         if self.log and not self.reduce:
             raise ValueError("log takes numbers, not whole tensors: add, say, reduce: moments")
         if self.reduce and "rng" in self.record:
             raise ValueError("a reduced random state restores nothing: give rng a rule of its own")
         return self
+
+
+class SnapshotRule(Rule):
+    """One of the two rules that `snapshot_every` stands for."""
 
 
 class RunSettings(_Settings):
@@ -122,6 +133,8 @@ class TapSettings(RunSettings):
 
     rules: tuple[Rule, ...] = ()
     sample_id: values.Name | None = None
+    snapshot_every: values.Positive | None = None
+    probe: values.Function | None = None
 
 
 S = TypeVar("S", bound=RunSettings)
@@ -149,18 +162,40 @@ def tap_settings(
     shorthand = {key: top.pop(key) for key in list(top) if _is_rule_key(key)}
     rules = top.pop("rules", [])
     rules = list(rules) if isinstance(rules, list | tuple) else [rules]
+    parameters = {k: v for k, v in shorthand.items() if values.plain_word(k) == "parameters"}
+    if len(shorthand) == len(parameters) and "snapshot_every" in map(values.plain_word, top):
+        shorthand = {}  # it is there for the snapshots alone
     if rules and shorthand and not {"layers", "record"} & shorthand.keys():
         key = next(iter(shorthand))
         raise ConfigError(f"{at((key,))}{key} stands beside rules: move it into one of the rules")
     # Unknown keys come first: a misspelt "layer" would otherwise read as missing layers.
     settings = validate(TapSettings, {**top, "rules": rules}, at)
-    if not shorthand:
-        return settings
     try:
-        rule = Rule.model_validate(shorthand)
+        rules = [*settings.rules, *([Rule.model_validate(shorthand)] if shorthand else [])]
+        if settings.snapshot_every:
+            rules += _snapshot_rules(settings.snapshot_every, parameters, rules)
     except ValidationError as error:
         raise ConfigError(_explain(error, Rule, at)) from None
-    return settings.model_copy(update={"rules": (*settings.rules, rule)})
+    is_probed = any(values.PROBE in (rule.stages or ()) for rule in rules)
+    if is_probed and not settings.probe:
+        raise ConfigError(
+            "a rule names the stage probe, but the tap has no probe: add "
+            "probe=lambda model: model(fixed_batch)"
+        )
+    if settings.probe and not is_probed:
+        raise ConfigError(f"{at(('probe',))}no rule records the probe: add stages: probe to one")
+    return settings.model_copy(update={"rules": tuple(rules)})
+
+
+def _snapshot_rules(every: int, parameters: Mapping[str, Any], others: list[Rule]) -> list[Rule]:
+    states = {"layers": "self", "record": ("state_dict", "optimizer", "rng"), "every": every}
+    # A rerun reads batches in their own shape, so the user's rule may choose their rows.
+    row_axes = next((r.row_axes for r in others if "batch" in r.record and not r.reduce), 1)
+    steps = {"record": ("batch", "loss"), "row_axes": row_axes}
+    return [
+        SnapshotRule.model_validate({**keys, "stages": "train"})
+        for keys in ({**states, **parameters}, steps)
+    ]
 
 
 def _is_rule_key(key: str) -> bool:

@@ -1,8 +1,9 @@
 """The types of single settings, which take a value in the forms that people write it."""
 
 import os
+import pkgutil
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
 from decimal import Decimal
 from typing import Annotated, Any, Literal, get_args
 
@@ -11,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    PlainSerializer,
     TypeAdapter,
     ValidationError,
     WithJsonSchema,
@@ -18,7 +20,7 @@ from pydantic import (
 
 from lightning_tap.errors import nearest
 
-StageName = Literal["train", "val", "test", "predict"]
+StageName = Literal["train", "val", "test", "predict", "probe"]
 KindName = Literal[
     "input",
     "output",
@@ -40,6 +42,9 @@ OnErrorName = Literal["raise", "warn"]
 ParametersName = Literal["all", "trainable"]
 CastName = Literal["bfloat16", "float16"]
 STAGES: tuple[str, ...] = get_args(StageName)
+PROBE = "probe"
+LOOP_STAGES = tuple(stage for stage in STAGES if stage != PROBE)
+"""The stages whose steps a loop runs. The tap runs those of the probe by itself."""
 
 _LEAST_MEMORY = 64 << 10
 _BYTE_SIZE = TypeAdapter(ByteSize)
@@ -121,6 +126,17 @@ def _path(value: object) -> str:
     return os.fspath(value)
 
 
+def _function(value: object) -> object:
+    if isinstance(value, str):
+        try:
+            value = pkgutil.resolve_name(value.strip())
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"it can't be imported ({error}): write 'my_module.probe'") from None
+    if not callable(value):
+        raise ValueError("write a function of the model, such as lambda model: model(batch)")
+    return value
+
+
 def _seconds(value: object) -> float:
     try:
         if not isinstance(value, bool) and 0 < float(str(value)) < 1e9:
@@ -164,6 +180,12 @@ FactorOrOff = Annotated[
     WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["off", False]}]}),
 ]
 Location = Annotated[str, BeforeValidator(_path)]
+Function = Annotated[
+    Callable[[Any], Any],
+    BeforeValidator(_function),
+    PlainSerializer(lambda function: getattr(function, "__name__", type(function).__name__)),
+    WithJsonSchema({"type": "string"}),
+]
 Name = Annotated[str, BeforeValidator(_name)]
 Names = Annotated[tuple[Name, ...], *_MANY]
 Patterns = Annotated[

@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass, field, fields
 from itertools import islice
 from typing import Any
 
+from lightning_tap.config.values import PROBE
 from lightning_tap.errors import ConfigError, DamageError, TapError
 from lightning_tap.format import nodes
 from lightning_tap.format.markers import Marker, read_marker
 from lightning_tap.format.names import OWN
 from lightning_tap.format.parts import checksum
+from lightning_tap.format.snapshots import FIRST_PROBE
 from lightning_tap.store import Store
 
 FORMAT = 1
@@ -176,13 +178,24 @@ def shown_steps(
 ) -> list[dict[str, int]]:
     """Return, for each attempt, the last step that is shown of each stage."""
     shown = [whole_steps(ranks) for ranks in markers[: len(attempts)]]
-    for stage in SUPERSEDED_STAGES:
+    for stage in (*SUPERSEDED_STAGES, PROBE):
         ceiling, ancestor = sys.maxsize, len(attempts) - 1
         for number in reversed(range(len(attempts))):
             steps, attempt = shown[number], attempts[number]
             if stage in steps:
                 steps[stage] = min(steps[stage], ceiling) if number == ancestor else -1
             if number == ancestor:
-                ceiling = min(ceiling, attempt.supersedes.get(stage, sys.maxsize) - 1)
+                ceiling = min(ceiling, _first_replaced(stage, attempt, markers[number]) - 1)
                 ancestor = -1 if attempt.parent is None else attempt.parent
     return shown
+
+
+def _first_replaced(stage: str, attempt: Attempt, markers: Sequence[Marker]) -> int:
+    """Return the step from which an attempt hides those of its ancestors."""
+    if stage != PROBE:
+        return attempt.supersedes.get(stage, sys.maxsize)
+    # A probe has the number of a training step, and the last one that of the next attempt's first.
+    firsts = [attempt.supersedes.get("train", sys.maxsize)]
+    if whole_steps(markers).get(PROBE, -1) >= 0:
+        firsts += [marker.extra.get(FIRST_PROBE, sys.maxsize) for marker in markers]
+    return min(firsts)

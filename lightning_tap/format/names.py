@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from lightning_tap.config.values import STAGES
+from lightning_tap.config.values import LOOP_STAGES
 from lightning_tap.errors import ConfigError
 
 OWN = "_tap"
@@ -113,7 +113,8 @@ def escape(name: str, at_top: bool = False) -> str:
         raise ConfigError("a stream's name can't be empty: give it one")
     raw = name.encode("utf-8", "surrogatepass")
     text = _UNSAFE.sub(lambda found: b"~%02X" % found[0][0], raw).decode()
-    if _RESERVED.fullmatch(text) or (at_top and text.lower() in (OWN, *STAGES)):
+    # Not "probe": older runs may have a stream there. It can share its folder with that stage.
+    if _RESERVED.fullmatch(text) or (at_top and text.lower() in (OWN, *LOOP_STAGES)):
         text = f"~{ord(text[0]):02X}{text[1:]}"
     return text
 

@@ -14,6 +14,7 @@ from lightning_tap.capture.optimizers import Loop
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
+from lightning_tap.capture.snapshots import Guide
 from lightning_tap.config.settings import tap_settings
 from lightning_tap.errors import warn
 from lightning_tap.format.attempts import SUPERSEDED_STAGES
@@ -35,6 +36,8 @@ class BaseTap(WritesRun):
     _recording: Recording | None = None
     _handle: torch.Tensor | None = None
     _dry_run: DryRun | None = None
+    _guide: Guide | None = None
+    """Set by a rerun, whose tap this is."""
     _in_loop = False
     """Whether a loop has begun. It has no recording if no rule applies to its stages."""
 
@@ -142,7 +145,11 @@ class BaseTap(WritesRun):
             progress.run_id, progress.attempt, steps if resuming else None, self._new_id
         )
         path = self._run_path(progress, ranks)
-        recording = Recording(path, self._settings, rule_set, loop, ranks, progress, resume, log)
+        if self._guide:
+            loop = self._guide.take_over(loop, rule_set.layers, ranks)
+        recording = Recording(
+            path, self._settings, rule_set, loop, ranks, progress, resume, log, self._guide
+        )
         try:
             self._recording, self._writer, self._progress = recording, recording.writer, progress
             recording.open()

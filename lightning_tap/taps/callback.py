@@ -59,6 +59,8 @@ class TrainerTap(BaseTap):
         log: bool | None = None,
         window: dict[str, Any] | None = None,
         sample_id: str | int | None = None,
+        snapshot_every: int | None = None,
+        probe: str | Callable[[Any], Any] | None = None,
         name: str = "tap",
         mode: ModeName | str = "create",
         compression: CompressionName | str = "auto",

@@ -72,7 +72,7 @@ class DryRun:
 
     def _start(self, model: Any) -> DryRunSession:
         if not self.session:
-            self.session = DryRunSession(model, self._settings.rules)
+            self.session = DryRunSession(model, self._settings)
             self.session.attach()
         return self.session
 

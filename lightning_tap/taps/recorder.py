@@ -20,7 +20,7 @@ from lightning_tap.config.arguments import several
 from lightning_tap.config.keys import TAP_KEYS, given_settings
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.config.values import (
-    STAGES,
+    LOOP_STAGES,
     CastName,
     CompressionName,
     KindName,
@@ -49,7 +49,7 @@ class Recorder(BaseTap, ClosedByUser):
     or call `close` at the end.
 
     The keywords from `rules` to `storage_options` are the settings of `ActivationTap`, where each
-    is explained. The one difference is that a rule without `stages` applies to all four stages.
+    is explained. The one difference is that a rule without `stages` applies to all but `probe`.
 
     Args:
         model: The model to record from.
@@ -114,6 +114,8 @@ class Recorder(BaseTap, ClosedByUser):
         reduce: _Reduction | Sequence[_Reduction] | None = None,
         window: Mapping[str, Any] | None = None,
         sample_id: str | int | None = None,
+        snapshot_every: int | None = None,
+        probe: str | Callable[[Any], Any] | None = None,
         name: str = "tap",
         mode: ModeName = "create",
         compression: CompressionName = "auto",
@@ -134,11 +136,13 @@ class Recorder(BaseTap, ClosedByUser):
         _check_log(log, self._settings)
         _check_optimizers(several(optimizers), self._settings)
         group = Ranks.detect() if distributed else Ranks()
-        rule_set = RuleSet(model, self._settings.rules, STAGES, group.rank, group.world_size)
+        rule_set = RuleSet(model, self._settings.rules, LOOP_STAGES, group.rank, group.world_size)
         rule_set.refuse_hidden_kinds(model)
         self._model = model
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
-        loop = Loop(STAGES, lambda: Optimization(several(optimizers), several(schedulers), scaler))
+        loop = Loop(
+            LOOP_STAGES, lambda: Optimization(several(optimizers), several(schedulers), scaler)
+        )
         progress = Progress() if resume is None else Progress.from_dict(resume)
         recording = self._open(rule_set, loop, group, progress, resume is not None, log)
         self._path, recording.expects_records = recording.writer.path, False
@@ -221,8 +225,8 @@ class Recorder(BaseTap, ClosedByUser):
             ...     model(inputs)
         """
         recording = self._recording
-        if stage not in STAGES:
-            raise ConfigError(f"stage={stage!r}: write one of {', '.join(STAGES)}")
+        if stage not in LOOP_STAGES:
+            raise ConfigError(f"stage={stage!r}: write one of {', '.join(LOOP_STAGES)}")
         if not recording or recording.session.in_step:
             problem = "is in a step already" if recording else "is closed"
             raise TapError(f"this Recorder {problem}: open one step at a time, inside its block")
@@ -325,9 +329,13 @@ def _check_log(log: object, settings: TapSettings) -> None:
 def _check_optimizers(optimizers: Sequence[Any], settings: TapSettings) -> None:
     if not all(hasattr(optimizer, "param_groups") for optimizer in optimizers):
         raise ConfigError(f"optimizers={list(optimizers)!r:.60}: give a list of torch optimizers")
+    if settings.snapshot_every and not optimizers:
+        raise ConfigError("snapshot_every needs the optimizer: add optimizers=[...]")
     for rule in () if optimizers else settings.rules:
         kinds = ["optimizer", "update"]
-        if "train" in (rule.stages or STAGES):  # in other stages, backward alone gives gradients
+        if "train" in (
+            rule.stages or LOOP_STAGES
+        ):  # in other stages, backward alone gives gradients
             kinds.append("param_grad")
         if needing_optimizer := sorted(set(rule.record).intersection(kinds)):
             raise ConfigError(

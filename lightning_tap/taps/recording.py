@@ -13,8 +13,9 @@ from lightning_tap.capture.optimizers import Loop
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
+from lightning_tap.capture.snapshots import Guide
 from lightning_tap.config.settings import TapSettings
-from lightning_tap.config.values import STAGES
+from lightning_tap.config.values import LOOP_STAGES
 from lightning_tap.errors import warn
 from lightning_tap.write.opening import ResumeInfo
 from lightning_tap.write.ranks import Ranks
@@ -38,10 +39,11 @@ class Recording:
         progress: Progress,
         resume: ResumeInfo,
         log: LogFunction | None,
+        guide: Guide | None,
     ) -> None:
         self.writer = Writer(path, settings, ranks, resume, rule_set.windows())
-        self.session = Session(rule_set, self.writer, progress, loop, settings, self.log)
-        self.rule_set, self.stages = rule_set, loop.stages
+        self.session = Session(rule_set, self.writer, progress, loop, settings, self.log, guide)
+        self.rule_set, self.stages = rule_set, self.session.stages
         self.undo = UndoStack()
         """For what a tap has patched to see the steps."""
         self.expects_records = True
@@ -49,7 +51,7 @@ class Recording:
         self._has_logger_failed = False
         self._has_other_ranks = ranks.world_size > 1
         self._first_update = self.session.count("train")
-        self._projections = list(_PROJECT_AFTER_UPDATES)
+        self._projections = [] if guide else list(_PROJECT_AFTER_UPDATES)
         self._opened_at: float | None = None
         self._process = os.getpid()
 
@@ -114,8 +116,12 @@ class Recording:
         """Unhook the model and commit. `failed` says that an exception is on its way."""
         has_ended = False
         try:
-            self.undo.close()
-            self.session.close(failed)
+            try:
+                if not failed:
+                    self.session.probe_after_training()
+            finally:
+                self.undo.close()
+                self.session.close(failed)
             has_ended = not failed
         finally:
             self.writer.close(failed=not has_ended)
@@ -141,7 +147,7 @@ class Recording:
                 what += f" of {len(names)} layers ({names[0]} … {names[-1]})"
             elif names:
                 what += f" of {', '.join(names)}"
-            where = "any stage" if len(stages) == len(STAGES) else ", ".join(stages)
+            where = "any stage" if tuple(stages) == LOOP_STAGES else ", ".join(stages)
             lines.append(f"  {what}: {where}, {rule.describe()}")
         _print(lines)
 

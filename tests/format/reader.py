@@ -86,16 +86,22 @@ class Reader:
                     assert marker["rank"] not in ranks
                     ranks[marker["rank"]] = Record(part, {**row, "order": order}, number)
 
-    def _limit(self, attempt, stage):
+    def _complete(self, attempt, stage):
         reached = [(m["steps"].get(stage, -1), m["state"]) for m in self.markers[attempt]]
         unfinished = [step for step, state in reached if state != "closed"]
-        limit = min(unfinished) if unfinished else max(reached)[0]
-        if stage not in ("train", "val"):
+        return min(unfinished) if unfinished else max(reached)[0]
+
+    def _limit(self, attempt, stage):
+        limit = self._complete(attempt, stage)
+        if stage not in ("train", "val", "probe"):
             return limit
         later = len(self.attempts) - 1
         while later is not None and later != attempt:
-            if stage in self.attempts[later]["supersedes"]:
-                limit = min(limit, self.attempts[later]["supersedes"][stage] - 1)
+            like = "train" if stage == "probe" else stage
+            if like in self.attempts[later]["supersedes"]:
+                limit = min(limit, self.attempts[later]["supersedes"][like] - 1)
+            if stage == "probe" and self._complete(later, stage) >= 0:
+                limit = min(limit, self.markers[later][0]["extra"]["first_probe"] - 1)
             later = self.attempts[later]["parent"]
         return -1 if later is None else limit
 

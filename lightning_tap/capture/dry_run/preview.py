@@ -18,6 +18,7 @@ from lightning_tap.capture.dry_run.shapes import RecordShape
 from lightning_tap.capture.layers import ROOT
 from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.settings import Window
+from lightning_tap.config.values import PROBE
 from lightning_tap.format.names import STRUCTURE, StreamName
 
 
@@ -90,6 +91,7 @@ class Preview:
         bytes_for_run: The size of that many steps, with one optimizer update in each. What a
             flight recorder writes is not included.
         notes: Further findings, such as how much memory a flight recorder needs.
+        longest_rerun: With `snapshot_every`, the most steps that a rerun of one step has to train.
     """
 
     rules: tuple[RulePreview, ...]
@@ -98,6 +100,7 @@ class Preview:
     steps: int
     bytes_for_run: int
     notes: tuple[str, ...]
+    longest_rerun: int | None = None
 
     def __repr__(self) -> str:
         return f"<Preview: {len(self.rules)} rules, {decimal(self.bytes_per_step)} a step>"
@@ -138,7 +141,7 @@ def preview(
     held: dict[Window, int] = defaultdict(int)
     for rule, sink in zip(rules, dry_run.sinks, strict=True):
         for name, records in sink.records.items():
-            if name.stage == "train":
+            if name.stage in ("train", PROBE):
                 sizes[name] = sum(record.size for record in records)
                 rules_of[name].append(rule)
     for name, named_by in rules_of.items():
@@ -155,9 +158,19 @@ def preview(
             "during the optimizer's step",
         ]
     times = {key: _times_due(key, steps) for key in set(map(tuple, rules_of.values()))}
-    total = sum(size * times[tuple(rules_of[name])] for name, size in sizes.items())
+    total = sum(  # a probe runs once more after the last step
+        size * (times[tuple(rules_of[name])] + (name.stage == PROBE))
+        for name, size in sizes.items()
+    )
+    longest = next((min(r.settings.every, steps) for r in rules if r.is_for_snapshots), None)
+    if longest:
+        notes = [
+            *notes,
+            f"a rerun trains at most {longest:,} steps to get any one of them, times the number "
+            "of batches that you accumulate",
+        ]
     shown = tuple(_rule(dry_run, rule) for rule in rules)
-    return Preview(shown, (), sum(sizes.values()), steps, total, tuple(notes))
+    return Preview(shown, (), sum(sizes.values()), steps, total, tuple(notes), longest)
 
 
 def _copied_for_updates(dry_run: DryRunSession) -> int:

@@ -2,24 +2,23 @@
 
 import copy
 import inspect
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_tap.capture import generators, probe
 from lightning_tap.capture.dry_run.shapes import ShapeRecorder
 from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
 from lightning_tap.config.settings import Rule, TapSettings
-from lightning_tap.config.values import STAGES
+from lightning_tap.config.values import LOOP_STAGES, PROBE, STAGES
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.index import Position
 from lightning_tap.tensors import nesting
@@ -36,13 +35,14 @@ _ALWAYS = dict.fromkeys(("stop", "at", "first_batches", "ranks", "window"))
 class DryRunSession:
     """A session for each rule, so that rules which name the same stream all get to show it."""
 
-    def __init__(self, model: nn.Module, rules: Sequence[Rule]) -> None:
+    def __init__(self, model: nn.Module, settings: TapSettings) -> None:
+        rules, self._probe = settings.rules, settings.probe
         world_size = 1 + max((rank for rule in rules for rank in rule.ranks or ()), default=0)
         self.rule_set = RuleSet(model, rules, ("train",), 0, world_size)
         self.sessions: list[Session] = []
         self.sinks: list[ShapeRecorder] = []
-        self.given = Optimization()
-        loop = Loop(STAGES, lambda: self.given)
+        self.given, self._steps = Optimization(), 0
+        loop = Loop(LOOP_STAGES, lambda: self.given)
         for rule in self.rule_set.rules or RuleSet(model, [EVERY_LAYER], ("train",), 0, 1).rules:
             always = rule.settings.model_copy(update={**_ALWAYS, "every": 1, "start": 0})
             rule_set = RuleSet(model, [always], ("train",), 0, 1)
@@ -56,7 +56,11 @@ class DryRunSession:
             session.attach()
 
     def begin_step(self, stage: str, batch: Any) -> None:
-        """Begin a step."""
+        """Begin a step. The probe runs before the second, when lazy layers have been made."""
+        self._steps += stage == "train"
+        if self._probe and (stage, self._steps) == ("train", STEPS):
+            self.begin_step(PROBE, None)
+            self.end_step(probe.run(self._probe, self.rule_set.layers.root, nullcontext()))
         for session in self.sessions:
             session.begin_step(stage, Position(), 0)
             session.before_forward(batch)
@@ -90,7 +94,8 @@ class DryRunSession:
 def stages_of(rules: Sequence[Rule]) -> list[str]:
     """List the stages that a dry run has to run."""
     named = {stage for rule in rules or [EVERY_LAYER] for stage in rule.stages or ["train"]}
-    return [stage for stage in STAGES if stage in named]
+    named |= {"train"} if PROBE in named else set()
+    return [stage for stage in LOOP_STAGES if stage in named]
 
 
 @contextmanager
@@ -106,18 +111,8 @@ def on_a_copy(model: nn.Module, batch: Any, keep: object) -> Iterator[tuple[nn.M
             f"a plan runs on a copy, and copying raised {type(error).__name__}: {error}. "
             "Plan with the model as it is before a Trainer wraps or shards it"
         ) from error
-    device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
-    devices = [] if device.type == "cpu" else [device]
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        with (
-            torch.random.fork_rng(devices, device_type=device.type),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            yield copies
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+    with generators.forked(model), torch.compiler.set_stance("force_eager"):
+        yield copies
 
 
 class _Detaching(TorchFunctionMode):

@@ -47,8 +47,8 @@ class ActivationTap(TrainerTap, _Callback):
             `logits`. By default `first`, or `all` for a batch.
         parameters: `all` (the default), or `trainable` to leave frozen parameters out of states,
             gradients and updates.
-        stages: The stages to record: `train`, `val`, `test` or `predict`. By default that of the
-            loop that was called, which is `train` for a fit.
+        stages: The stages to record: `train`, `val`, `test`, `predict` or `probe`. By default that
+            of the loop that was called, which is `train` for a fit.
         every: Record once in this many optimizer updates. Outside training, it counts passes over
             the data. By default 1.
         start: The first update or pass to record. By default 0.
@@ -68,6 +68,10 @@ class ActivationTap(TrainerTap, _Callback):
         window: Make the rule a flight recorder, as in `{"before": 8, "after": 2}`. Its steps stay
             in memory, and are written only around a trigger, such as a NaN or a loss spike.
         sample_id: The path in the batch that holds each sample's id, such as `idx`.
+        snapshot_every: Keep all that `run.rerun` needs to give any tensor of any step later, with
+            a snapshot once in this many updates. A `parameters` beside it applies to the snapshots.
+        probe: A function that takes the model and runs it on a fixed batch, or its import path.
+            Rules with the stage `probe` record it before each due update, and after the last.
         name: A name that tells two taps apart, in checkpoints, logs and the default path.
         mode: What to do if the run exists: `create` refuses it unless training resumes, `append`
             continues after its last step, and `overwrite` deletes it.

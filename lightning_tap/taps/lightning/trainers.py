@@ -10,6 +10,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_tap._compat.lightning_api import batches_done, real_optimizers
+from lightning_tap._compat.lightning_loop import strategy_arguments, syncs_batchnorm
+from lightning_tap.capture.conditions import determinism
 from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
@@ -42,9 +44,33 @@ def ranks(trainer: Any) -> Ranks:
 def loop(trainer: Any) -> Loop:
     """Describe the call of `fit`, `validate`, `test` or `predict` that is under way."""
     stages, given = STAGES_OF_CALL[trainer.state.fn.value], partial(optimization, trainer)
+    precision = trainer.precision_plugin.forward_context
+    found = Loop(stages, given, describe=partial(_settings, trainer), precision=precision)
     if trainer.lightning_module.automatic_optimization:
-        return Loop(stages, given, lambda: trainer.global_step, announces_updates=True)
-    return Loop(stages, given)  # there, global_step counts each optimizer's step
+        return replace(found, update_count=lambda: trainer.global_step, announces_updates=True)
+    return found  # there, global_step counts each optimizer's step
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    """Return what it takes to build a Trainer that trains in the same way."""
+    strategy, batches = trainer.strategy, trainer.num_training_batches
+    algorithm = trainer.gradient_clip_algorithm
+    return {
+        "accelerator": strategy.root_device.type,
+        "num_nodes": trainer.num_nodes,
+        "strategy": type(strategy).__name__,
+        "strategy_arguments": strategy_arguments(strategy),
+        "sync_batchnorm": syncs_batchnorm(strategy),
+        "precision": trainer.precision,
+        "has_scaler": optimization(trainer).scaler is not None,
+        "deterministic": determinism(),
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "gradient_clip_algorithm": algorithm and algorithm.value,
+        "max_epochs": trainer.max_epochs,
+        "max_steps": trainer.max_steps,
+        "batches": batches if math.isfinite(batches) else None,
+    }
 
 
 def optimization(trainer: Any) -> Optimization:

@@ -80,9 +80,9 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
     """The `global_step` of the latest accumulation window, and the number of its first step."""
     _has_loss = False
 
-    def _bind(self) -> None:
+    def _bind(self, trainer: Any = None) -> None:
         """Wrap the Trainer's methods, since no event brings the batch, the loss or an exception."""
-        if (trainer := calling_trainer(transformers.Trainer)) is self._trainer:
+        if (trainer := trainer or calling_trainer(transformers.Trainer)) is self._trainer:
             return
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._around_train,
@@ -95,13 +95,17 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
             "prediction_step": self._around_prediction_step,
             "save_model": self._around_save_model,
             "push_to_hub": self._around_push,
+            "_load_best_model": self._before_best_model,
         }
         with signals_held():
-            if self._patches:
-                self._patches.close()
+            self._unbind()
             self._trainer, self._patches = trainer, UndoStack()
             for name, around in wrappers.items():
                 patch_method(self._patches, trainer, name, around)
+
+    def _unbind(self) -> None:
+        if self._patches:
+            self._patches.close()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._bind()
@@ -187,7 +191,9 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         progress = resumed or self._progress
         resuming = bool(resumed) or (is_training and not progress.run_id and was_requeued())
         given = partial(_optimization, trainer) if is_training else Optimization
-        loop = Loop(stages, given, lambda: trainer.state.global_step)
+        loop = Loop(
+            stages, given, lambda: trainer.state.global_step, describe=partial(_settings, trainer)
+        )
         self._open(rule_set, loop, ranks, progress, resuming, self._log)
 
     def _close(self, failed: bool) -> None:
@@ -312,6 +318,12 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
             refuse_upload(self.path, self._trainer.args.output_dir)
         return push(*args, **kwargs)
 
+    def _before_best_model(self, load: Callable[[], None]) -> None:
+        """Probe the last weights, which the Trainer replaces before `on_train_end`."""
+        if self._recording:
+            self._recording.session.probe_after_training()
+        load()
+
     def _log(self, metrics: dict[str, float], global_step: int) -> None:
         # Not through Trainer.log, which would cancel the Trainer's own logging of this step.
         trainer, state = self._trainer, copy.copy(self._trainer.state)
@@ -319,6 +331,12 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         handler = copy.copy(trainer.callback_handler)
         handler.callbacks = [c for c in handler.callbacks if type(c).__name__ not in _PRINTERS]
         handler.on_log(trainer.args, state, copy.copy(trainer.control), dict(metrics))
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    """Return the arguments that a rerun's Trainer must share with this one."""
+    names = ("gradient_accumulation_steps", "max_grad_norm", "bf16", "fp16")
+    return {name: getattr(trainer.args, name) for name in names}
 
 
 def _optimization(trainer: Any) -> Optimization:
