@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_tap.capture.readable import readable
 from lightning_tap.write import transfer
 
 
@@ -38,9 +39,10 @@ class KeptTensors:
             streams.add(cuda.current_stream())
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        """Return a copy to keep."""
-        self.note(tensor)
-        return tensor.detach().clone()
+        """Return a copy to keep. Raises `UnstorableError` if the tensor can't be read now."""
+        values = readable(tensor)
+        self.note(values)
+        return values.clone() if values.device == tensor.device else values
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

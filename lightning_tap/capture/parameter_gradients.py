@@ -1,7 +1,7 @@
 """The kind `param_grad`: the gradients that an update starts from, before they are clipped."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from lightning_tap.capture.router import StreamRouter
 from lightning_tap.capture.rules import NO_RULES
 from lightning_tap.capture.scaling import LossScale, left_in_gradients
 from lightning_tap.capture.states import States, Unclipped
+from lightning_tap.tensors.values import UnstorableError
 from lightning_tap.write.sink import RecordSink
 
 
@@ -108,7 +109,8 @@ class ParameterGradients(Kind):
         self, group: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if wanted := self._wanted():
-            with self._router.device_errors():
+            # Gradients that can't be read now get their warning when they are recorded.
+            with self._router.device_errors(), suppress(UnstorableError):
                 self._clone_gradients(wanted, set(map(id, lists[0])))
         return group(lists, *args, **kwargs)
 

@@ -16,6 +16,7 @@ from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.errors import warn
 from lightning_tap.tensors import nesting
+from lightning_tap.tensors.memory import on_cpu_or_cuda
 
 _MAY_BE_SCALED = (
     "A backward pass follows a scaled one, and doesn't start from scaler.scale(...). If it goes on "
@@ -75,7 +76,7 @@ class LossScale(Kind):
             return scaled
         self.scaler = scaler
         with self._router.device_errors():
-            factor = live.clone()
+            factor = on_cpu_or_cuda(live).clone()
 
             def start(_: Tensor) -> None:
                 self.running = self.latest = factor
@@ -92,9 +93,9 @@ def left_in_gradients(scaler: GradScaler | None, optimizer: Optimizer) -> Tensor
     """Return the scale that an optimizer's gradients still carry, as those of fused ones do."""
     if scaler is None or (scale := grad_scaler.current_scale(scaler)) is None:
         return None
-    return None if grad_scaler.has_unscaled(scaler, optimizer) else scale
+    return None if grad_scaler.has_unscaled(scaler, optimizer) else on_cpu_or_cuda(scale)
 
 
 def to_device_of(scale: Tensor, tensor: Tensor) -> Tensor:
-    """Move a scale to a tensor's device. Only a copy to the CPU has to wait."""
-    return scale.to(tensor.device, non_blocking=not tensor.is_cpu)
+    """Move a scale to where a tensor is divided by it. Only a copy to the CPU has to wait."""
+    return scale.to(tensor.device, non_blocking=True) if tensor.is_cuda else scale.cpu()

@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from lightning_tap._compat import torch_api
 from lightning_tap.capture.kind import Kind
 from lightning_tap.capture.optimizers import OptimizerWatcher, parameters_of
+from lightning_tap.capture.readable import readable
 from lightning_tap.capture.router import StreamRouter
+from lightning_tap.tensors.values import UnstorableError
 from lightning_tap.write.sink import RecordSink
 
 
@@ -68,9 +70,11 @@ def gradient_numbers(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def local_values(tensor: Any) -> Tensor:
-    """Return this rank's values as a dense, real tensor."""
-    tensor = tensor.detach()
-    tensor = tensor.to_local() if hasattr(tensor, "placements") else tensor
+    """Return this rank's values as a dense, real tensor, which is empty if they can't be read."""
+    try:
+        tensor = readable(tensor.detach().to_local() if hasattr(tensor, "placements") else tensor)
+    except UnstorableError:
+        return torch.empty(0, device="cpu")
     tensor = (
         tensor
         if tensor.layout is torch.strided

@@ -1,6 +1,8 @@
 """The kind `update`: what an optimizer's step adds to each parameter."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 from torch.amp import GradScaler
@@ -10,9 +12,11 @@ from lightning_tap._compat import torch_api
 from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.optimizers import OptimizerWatcher, parameters_of
+from lightning_tap.capture.readable import readable
 from lightning_tap.capture.router import Route, StreamRouter
 from lightning_tap.capture.rules import NO_RULES
 from lightning_tap.capture.states import States
+from lightning_tap.tensors.values import UnstorableError
 from lightning_tap.write.sink import RecordSink
 
 
@@ -44,9 +48,10 @@ class Updates(Kind):
                     route = self._router.route("update", name + rule.suffix, rule)
                     routes[parameter].append(route)
         with self._router.device_errors(), torch_api.disable_dispatch_modes():
-            self._copies[optimizer] = {
-                p: (self._kept.copy_of(p), to) for p, to in routes.items() if to
-            }
+            copies = self._copies[optimizer] = {}
+            for parameter in [parameter for parameter, to in routes.items() if to]:
+                with _warning_of(routes[parameter]):
+                    copies[parameter] = self._kept.copy_of(parameter), routes[parameter]
 
     def after_update(self, optimizer: Optimizer, is_given: bool) -> None:
         if is_given and optimizer in self._copies:
@@ -70,7 +75,18 @@ class Updates(Kind):
                 before, routes = copies.pop(parameter)  # Each copy's memory is free for the next.
                 if before.element_size() < 4:  # The difference of two may need more digits.
                     before = before.float()
-                change = parameter.detach() - before
-                for route in routes:
-                    route.record(change, 0, self._repeats[route])
-                    self._repeats[route] += 1
+                with _warning_of(routes):
+                    change = readable(parameter) - before
+                    for route in routes:
+                        route.record(change, 0, self._repeats[route])
+                        self._repeats[route] += 1
+
+
+@contextmanager
+def _warning_of(routes: list[Route]) -> Iterator[None]:
+    """Turn a parameter that can't be read into a warning about its streams."""
+    try:
+        yield
+    except UnstorableError as error:
+        for route in routes:
+            route.on_error(error)

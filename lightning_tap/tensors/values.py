@@ -15,7 +15,7 @@ from lightning_tap.format import tagged
 from lightning_tap.format.dtypes import DTYPES
 from lightning_tap.format.parts import Shard
 from lightning_tap.tensors import arrays, dtensor, wrappers
-from lightning_tap.tensors.memory import FREED, has_memory
+from lightning_tap.tensors.memory import FREED, has_memory, on_cpu_or_cuda
 from lightning_tap.tensors.nesting import Omitted
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -54,15 +54,18 @@ def is_dense(value: object) -> bool:
         and value.layout is torch.strided
         and not (value.is_nested or value.is_meta)
         and not torch_api.is_functorch_wrapped(value)
-        and has_memory(value)
+        and (not (value.is_cpu or value.is_cuda) or has_memory(value))
     )
 
 
 def with_memory(tensor: Tensor) -> Tensor:
     """Return a tensor, unless reading it would crash because its storage was freed."""
-    is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    is_plain = is_plain and not (wrappers.is_wrapper(tensor) or dtensor.is_dtensor(tensor))
-    if is_plain and not torch_api.is_functorch_wrapped(tensor) and not has_memory(tensor):
+    local: Any = tensor
+    if dtensor.is_dtensor(tensor):
+        local = local.detach().to_local()
+    is_plain = local.layout is torch.strided and (local.is_cpu or local.is_cuda)
+    is_plain = is_plain and not (local.is_nested or wrappers.is_wrapper(local))
+    if is_plain and not torch_api.is_functorch_wrapped(local) and not has_memory(local):
         raise UnstorableError(FREED)
     return tensor
 
@@ -163,7 +166,9 @@ def _prepare_wrapper(tensor: Tensor, name: str, is_state: bool) -> Prepared:
 def _prepare_tensor(tensor: Tensor, name: str, is_state: bool) -> Prepared:
     if wrappers.is_wrapper(tensor) and not tensor.is_meta:
         return _prepare_wrapper(tensor, name, is_state)
-    tensor = tensor.detach()
+    tensor = with_memory(tensor).detach()
+    if not dtensor.is_dtensor(tensor):
+        tensor = on_cpu_or_cuda(tensor)
     if tensor.is_quantized:
         if is_state and tensor.dtype in _WHOLE_INTEGERS:
             return _prepare_quantized(tensor, name)
@@ -192,11 +197,11 @@ def _prepare_tensor(tensor: Tensor, name: str, is_state: bool) -> Prepared:
         return replace(_prepare_json(layout, name, None), companions=companions)
     if dtensor.is_dtensor(tensor):
         return _prepare_shard(tensor)
-    return Prepared(with_memory(tensor))
+    return Prepared(tensor)
 
 
 def _prepare_shard(tensor: Any) -> Prepared:
-    local = wrappers.plain(with_memory(tensor.to_local()))
+    local = wrappers.plain(tensor.to_local())
     try:
         shard = dtensor.locate(tensor, local.shape)
     except ValueError as error:

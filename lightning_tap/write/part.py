@@ -101,6 +101,8 @@ class PartWriter:
 
     def clear(self) -> None:
         """Let go of the memory."""
+        for chunk in self._unwritten.copy().values():  # a job that never ran may still refer to it
+            chunk.bytes = _NO_BYTES
         self._open, self._unwritten, self.entries = None, {}, bytearray()
 
     def _write_across_chunks(self, record: NDArray[np.uint8], slab: Buffer | None) -> None:

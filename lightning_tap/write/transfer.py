@@ -47,6 +47,8 @@ from lightning_tap.errors import ConfigError
 RowSpecs = Mapping[Any, tuple[torch.dtype, tuple[int, ...]]]
 """For each key of a batch, its dtype and the shape of one row."""
 
+CAPTURING = "a CUDA graph is being captured, and its replays can't be seen"
+
 _RELAXED_CAPTURE = 2
 _MOST_VIEWS = 4096  # for each buffer; when shapes vary, few views are reused
 
@@ -169,7 +171,7 @@ def on_gpu_of_rank(bound: torch.device | None, local_rank: int) -> AbstractConte
 def refuse_capture(cuda: Cuda) -> None:
     """Raise while the user captures a CUDA graph, which would take in any op of ours."""
     if cuda.is_capturing():
-        raise RuntimeError("a CUDA graph is being captured, and its replays can't be seen")
+        raise RuntimeError(CAPTURING)
 
 
 def is_alive(cuda: Cuda) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_tap.capture.readable import readable
 from lightning_tap.capture.reduce.fingerprint import fingerprint
 from lightning_tap.capture.reduce.summaries import start_summary
 from lightning_tap.config.reductions import Reduction
@@ -64,14 +65,14 @@ def _local_tensor(value: Any, how: Reduction) -> Tensor:
                 f"a {type(value).__name__} can't be reduced: give it a rule of its own"
             )
         return torch.tensor(value, device="cpu")
-    tensor: Any = plain(value).detach()
+    tensor: Any = value
     if not hasattr(tensor, "placements"):
-        return tensor
+        return plain(readable(tensor))
     if any(placement.is_partial() for placement in tensor.placements):
         raise UnstorableError("it is a DTensor that the ranks have yet to add up")
     if is_sharded(tensor) and not how.is_summary:
         raise UnstorableError(f"it is sharded, and {how.text} needs all of it: write reduce: stats")
-    return plain(tensor.to_local())
+    return plain(readable(tensor.detach().to_local()))
 
 
 def _along_axes(how: Reduction, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -30,6 +30,7 @@ from lightning_tap.capture.gradients import GradientWatcher
 from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.layers import Layers
+from lightning_tap.capture.readable import readable
 from lightning_tap.capture.router import StreamRouter, is_device_failure
 from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.capture.sample_ids import SampleIdRecorder
@@ -113,7 +114,7 @@ class _Call:
     gradient: Tensor | None = None
 
     def keep(self, x: Tensor) -> None:
-        self.input = self.type.keep_input(self.module, x)
+        self.input = self.type.keep_input(self.module, readable(x))
         self.version = torch_api.version(self.input)
 
 
@@ -296,7 +297,7 @@ class SampleNorms(Kind):
         if not (is_dense(x) and is_dense(output)) or output.is_complex():
             raise UnstorableError("the layer's input is not a plain, dense tensor of real numbers")
         if (cuda := transfer.runtime_for(x.device)) and cuda.is_capturing():
-            raise UnstorableError("a CUDA graph is being captured, whose replays run no hooks")
+            raise UnstorableError(transfer.CAPTURING)
         sizes, wanted = kind.leading_sizes(module, x), step.selected.modules[module]
         axis = self._rows.batch_axis(module, x, sizes, wanted, names.values())
         step.kept.note(x)
@@ -360,7 +361,7 @@ class SampleNorms(Kind):
         backward = self._backward(step)
         with self._computing(step, list(call.names.values())):
             step.kept.note(gradient)
-            gradient = gradient.detach().movedim(call.axis, 0)
+            gradient = readable(gradient).movedim(call.axis, 0)
             if backward.batch_size is None:
                 backward.batch_size = len(gradient)
                 backward.scale = self._scale.of_backward(gradient)
@@ -401,7 +402,7 @@ class SampleNorms(Kind):
             shares = backward.shares.get(name, ())  # which stay alive while kernels may read them
             with self._computing(step, [name]), _without_autocast(gradient):
                 step.kept.note(gradient)  # Under DDP, this hook may run on another CUDA stream.
-                backward.check.add(name, gradient.detach())
+                backward.check.add(name, readable(gradient))
                 if len(shares) == step.calls[name] > 0:
                     with step.kept.in_use():
                         backward.reduce(name)
