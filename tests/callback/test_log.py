@@ -101,3 +101,17 @@ def test_what_cannot_be_logged_is_said(path):
     tap = ActivationTap("other.zarr", layers="head", reduce="moments", log=True)
     with pytest.warns(TapWarning, match="the Trainer has no logger"):
         models.trainer(tap, max_steps=1).fit(models.Model(), models.loader())
+
+
+def test_a_loggers_exception_is_one_warning_under_on_error_warn(path):
+    class Refusing(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            if any(name.startswith("tap/") for name in metrics):
+                raise ValueError("bad name")
+
+    tap = ActivationTap(path, layers="head", reduce="moments", log=True, on_error="warn")
+    trainer = models.trainer(tap, logger=Refusing("table"), log_every_n_steps=1)
+    with pytest.warns(TapWarning, match="Logging raised ValueError: bad name") as told:
+        trainer.fit(models.Model(), models.loader())
+    assert len([each for each in told if each.category is TapWarning]) == 1
+    assert open_run(path)["train/output/head@moments"].steps == list(range(6))

@@ -68,6 +68,17 @@ def test_a_gradient_penalty_is_unscaled_beside_a_scaled_backward(path):
         assert_same(stream.tensor(step, repeat=2), model.seen["second"][step].float() / 256)
 
 
+def test_a_scaler_that_the_trainer_does_not_know_of_is_taken_out(path):
+    class Scaling(models.Model):
+        def backward(self, loss):
+            torch.amp.GradScaler("cpu", init_scale=8.0).scale(loss).backward()
+
+    tap = ActivationTap(path, layers="head", record="output_grad")
+    models.trainer(tap).fit(model := Scaling(), models.loader(4))
+    expected = model.seen["train/output_grad/head"][0] / 8
+    assert_same(open_run(path)["train/output_grad/head"].tensor(0), expected)
+
+
 CLIPS = {
     "none": lambda model, optimizer, layer: None,
     "lightning": lambda model, optimizer, layer: model.clip_gradients(optimizer, 1e-3, "norm"),

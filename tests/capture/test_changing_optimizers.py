@@ -155,6 +155,23 @@ def test_a_step_that_raises_is_no_update(path, ends_the_step):
     assert run["train/update/weight"].steps == [0, 2, 3]
 
 
+def test_a_module_may_try_its_optimizers_step_again(path):
+    class Retrying(Replacing):
+        def configure_optimizers(self):
+            return Failing(self.parameters(), lr=0.5)
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.optimizer.fails = batch_idx == 1
+            try:
+                super().optimizer_step(epoch, batch_idx, optimizer, closure)
+            except torch.OutOfMemoryError:
+                super().optimizer_step(epoch, batch_idx, optimizer, closure)
+
+    model, tap = Retrying(True, None), ActivationTap(path, layers="self", record="update")
+    models.trainer(tap).fit(model, models.loader(12))
+    assert_same_tree(records(open_run(path), "train/update/net.weight"), model.updates)
+
+
 @pytest.mark.slow
 def test_a_compiled_step_is_one_update(path):
     model, changes = nn.Linear(3, 1), []
