@@ -123,7 +123,11 @@ class Session:
         undo, used, given = self._undo, self.used, self.watcher.given
         # A loop that the user wrote may have a scaler that it doesn't tell of. That can't wait
         # for a save(grad=True), since `scaler.scale(model(x))` looks the method up before it.
-        may_be_scaled = self._counter or (given.scaler and given.scaler.is_enabled())
+        may_be_scaled = (
+            self._counter
+            or (given.scaler and given.scaler.is_enabled())
+            or used.by_kind.keys() - {"input", "output", "batch", "loss"}
+        )
         outputs = (rule for rule in used.by_kind.get("output", ()) if not rule.settings.reduce)
         if layers := dict.fromkeys(layer for rule in outputs for layer in rule.hooked):
             self._sink.note(UNITS, unit_candidates(self._rule_set.layers, layers))
@@ -146,6 +150,7 @@ class Session:
             torch_api.require("next_node_number", "current_node", "view_base", "version")
             with signals_held():
                 graphs.watch_backward(self._undo, self.activations.gradients.on_backward)
+                self._scale.watch(self._undo, self.watcher.given.scaler_class)
                 self._watches_backward = True
 
     @property
