@@ -89,7 +89,7 @@ def test_no_norm_is_computed_into_a_cuda_graph(monkeypatch, path):
                 capture.setattr(gpu, "is_capturing", lambda: True)
                 capture.setattr(torch, "bmm", lambda *_: pytest.fail("it was captured"))
                 model(torch.ones(3, 4)).sum().backward()
-    assert "leaves out bias, weight: a CUDA graph is being captured" in str(caught[0].message)
+    assert f"leaves out bias, weight: {transfer.CAPTURING}" in str(caught[0].message)
 
 
 @pytest.mark.parametrize(("capability", "takes_bfloat16"), [((7, 5), False), ((8, 0), True)])

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_tap.capture.readable import readable
 from lightning_tap.capture.sample_ids import is_list_of_samples
 from lightning_tap.capture.sample_norms.problems import ALL, UNSURE, Problem, Problems
 from lightning_tap.tensors import nesting
@@ -87,8 +88,10 @@ class Rows:
 
     def _check_packing(self, positions: Tensor, mask: Tensor | None) -> None:
         if positions.ndim == 2:
+            positions = readable(positions)
             restarts = positions[:, 1:] < positions[:, :-1]
             if mask is not None and mask.shape == positions.shape:  # Padding has any position.
+                mask = readable(mask)
                 restarts &= mask[:, 1:].logical_and(mask[:, :-1])
             self._problems.note_where(_PACKED, [ALL], restarts.any().float()[None])
 

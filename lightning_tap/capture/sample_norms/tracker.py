@@ -48,7 +48,6 @@ from lightning_tap.capture.sample_norms.selection import (
 from lightning_tap.capture.scaling import LossScale
 from lightning_tap.errors import TapError, TapWarning
 from lightning_tap.tensors.values import UnstorableError, is_dense
-from lightning_tap.write import transfer
 from lightning_tap.write.sink import RecordSink
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -296,8 +295,6 @@ class SampleNorms(Kind):
             raise UnstorableError(_UNKNOWN_TYPE)
         if not (is_dense(x) and is_dense(output)) or output.is_complex():
             raise UnstorableError("the layer's input is not a plain, dense tensor of real numbers")
-        if (cuda := transfer.runtime_for(x.device)) and cuda.is_capturing():
-            raise UnstorableError(transfer.CAPTURING)
         sizes, wanted = kind.leading_sizes(module, x), step.selected.modules[module]
         axis = self._rows.batch_axis(module, x, sizes, wanted, names.values())
         step.kept.note(x)
