@@ -64,6 +64,7 @@ nav:
       - The viewer: viewer.md
       - The report: report.md
       - Debugging: debugging.md
+      - Rerun and probes: rerun.md
       - Curves and loss spikes: curves.md
       - Comparing runs: compare.md
       - Training on a recording: replay.md

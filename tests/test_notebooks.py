@@ -19,6 +19,7 @@ SAYS = {
     "4-sparse-autoencoder": ">(64, 64, 64)</td>",
     "5-loss-spike": "The corrupted sample is first: True",
     "6-compare-two-runs": "diverged at step 0, in train/output/1.act@fingerprint",
+    "7-rerun": "The loss jumps at step 67. Bit for bit: True",
 }
 
 

@@ -21,7 +21,7 @@ from tests.support.checks import ROOT, assert_same, assert_same_tree, run_python
 CONFIGS = ROOT / "configs"
 TESTED = [
     *("cnn", "compare", "everything", "flight_recorder"),
-    *("minimal", "spikes", "stats", "transformer"),
+    *("minimal", "snapshots", "spikes", "stats", "transformer"),
 ]
 TEXT = torch.randint(256, (24, 65), generator=torch.Generator().manual_seed(0))
 
@@ -60,6 +60,14 @@ def test_everything():
     run = fit("everything", model, max_steps=3)
     assert_same(run["train/input/blocks.1"].tensor(0), expected)
     assert {tuple(run[name].steps) for name in run} == {(0, 1, 2), (1, 2)}
+
+
+def test_snapshots():
+    expected = first_block(model := ByteModel())
+    run = fit("snapshots", model, max_steps=3)
+    assert run["train/state_dict/head.bias"].steps == run["train/output/head@moments"].steps == [0]
+    detail = run.rerun(ByteModel(), [0, 2], "detail.zarr", layers="blocks.0")
+    assert_same(detail["train/output/blocks.0"].tensor(0), expected)
 
 
 def test_stats():
