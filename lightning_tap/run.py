@@ -179,30 +179,37 @@ class Run:
     def _repr_html_(self) -> str:
         return summary.as_html(self._reader)
 
-    def state_dict(self, step: int, stage: StageName = "train") -> dict[str, Any]:
+    def state_dict(
+        self, step: int, stage: StageName = "train", *, rank: int | None = None
+    ) -> dict[str, Any]:
         """Return the parameters and buffers that a step's forward pass ran with.
 
         Args:
             step: A step at which the kind `state_dict` is recorded.
             stage: The step's stage.
+            rank: Whose state to return, where the ranks have different ones, as pipeline stages do.
 
         Returns:
             The recorded entries, with torch tensors, ready for `load_state_dict`.
 
         Raises:
             NotRecordedError: The step has no `state_dict`.
+            TapError: The ranks have different models, and none was chosen.
 
         Examples:
             >>> model.load_state_dict(run.state_dict(2))
         """
-        return structures.state_dict(self._reader, step, stage)
+        return structures.state_dict(self._reader, step, stage, rank)
 
-    def optimizer_state_dict(self, step: int, optimizer: int = 0) -> dict[str, Any]:
+    def optimizer_state_dict(
+        self, step: int, optimizer: int = 0, *, rank: int | None = None
+    ) -> dict[str, Any]:
         """Return an optimizer's state from before a step's update.
 
         Args:
             step: A training step at which the kind `optimizer` is recorded with `layers: self`.
             optimizer: The optimizer's number, if there were several.
+            rank: Whose state to return, as in `state_dict`.
 
         Returns:
             The state, ready for the optimizer's `load_state_dict`.
@@ -213,7 +220,7 @@ class Run:
         Examples:
             >>> optimizer.load_state_dict(run.optimizer_state_dict(2))
         """
-        return structures.optimizer_state(self._reader, step, optimizer)
+        return structures.optimizer_state(self._reader, step, optimizer, rank)
 
     def batch(
         self, step: int, rank: int | None = None, stage: StageName = "train", *, numpy: bool = False

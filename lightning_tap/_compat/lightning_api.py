@@ -40,4 +40,10 @@ def logging_step(trainer: Any) -> int | None:
         return None
     if trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
         return None
+    return logger_step(trainer)
+
+
+@needed_for("Sending metrics to a Trainer's loggers", "lightning")
+def logger_step(trainer: Any) -> int:
+    """Return the loggers' step. Unlike `global_step`, it counts once for several optimizers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -52,6 +52,8 @@ class Loop:
     """The loop's own count of finished updates, if it keeps one."""
     announces_updates: bool = False
     """Whether it calls `OptimizerWatcher.announce` before it clips the gradients."""
+    logging_step: Callable[[str], int] | None = None
+    """The step under which it logs the loss of a stage's batch, if that isn't `global_step`."""
     describe: Callable[[], dict[str, Any]] = dict
     """Gives the trainer's settings that affect training, which a snapshot notes."""
     precision: Callable[[], AbstractContextManager[object]] = nullcontext

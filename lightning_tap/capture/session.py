@@ -211,7 +211,8 @@ class Session:
         self._router.stage = stage
         self._step = step if sink.is_open else step._replace(rules=NO_RULES)
         self.coverage.note_step(stage, self._step.rules)
-        self._logs.begin_step(step.position.global_step)
+        logging_step = self._loop.logging_step
+        self._logs.begin_step(logging_step(stage) if logging_step else step.position.global_step)
         self.in_step = True
         for kind in self._kinds:
             kind.begin_step(self._step)

@@ -22,7 +22,7 @@ from lightning_tap.store import resolve_path
 from lightning_tap.taps.plan import DryRun
 from lightning_tap.taps.recording import Recording
 from lightning_tap.taps.writing import WritesRun
-from lightning_tap.write.opening import ResumeInfo, new_run_id
+from lightning_tap.write.lineage import ResumeInfo, new_run_id
 from lightning_tap.write.ranks import Ranks
 
 
@@ -114,6 +114,10 @@ class BaseTap(WritesRun):
         """Deal with a call that has no step to belong to."""
         raise NotImplementedError
 
+    def _is_new_fit(self, loop: Loop) -> bool:
+        """Say whether a loop that has no checkpoint trains from the start."""
+        return "train" in loop.stages
+
     def _run_path(self, progress: Progress, ranks: Ranks) -> str:
         """Choose the run's path. Every rank calls this."""
         raise NotImplementedError
@@ -142,7 +146,12 @@ class BaseTap(WritesRun):
         """Open the run and hook the model, or else leave nothing behind. All ranks call this."""
         steps = {stage: progress.steps.get(stage, 0) for stage in SUPERSEDED_STAGES}
         resume = ResumeInfo(
-            progress.run_id, progress.attempt, steps if resuming else None, self._new_id
+            progress.run_id,
+            progress.attempt,
+            steps if resuming else None,
+            self._new_id,
+            is_tap=True,
+            is_new_fit=self._is_new_fit(loop),
         )
         path = self._run_path(progress, ranks)
         if self._guide:

@@ -20,14 +20,13 @@ from lightning_tap.config.values import (
 )
 from lightning_tap.config.yaml_file import load_keys
 from lightning_tap.errors import warn
-from lightning_tap.format.attempts import read_root
-from lightning_tap.store import open_store, without_credentials
+from lightning_tap.store import without_credentials
 from lightning_tap.taps.base import BaseTap
+from lightning_tap.taps.copied_runs import find_run
 from lightning_tap.write.ranks import Ranks
 
 Names = str | int | list[str | int] | None
 _Reduction = str | Callable[[torch.Tensor], Any]
-_RESTART_COUNTERS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
 class TrainerTap(BaseTap):
@@ -136,19 +135,17 @@ class TrainerTap(BaseTap):
             return self._settings.path
         path = self._default_path()
         if progress.path and ranks.rank == 0:
-            # A checkpoint keeps the path without the login that the folder's URL may have.
-            shown = without_credentials(path)
-            earlier = path if progress.path == shown else progress.path
-            if read_root(open_store(earlier, self._settings.storage_options)):
+            places = filter(None, (path, self._checkpoint_path()))
+            if earlier := find_run(progress, places, self._settings.storage_options or {}):
                 path = earlier
             else:
+                shown = without_credentials(path)
                 warn(f"The run at {progress.path} is gone, so recording goes on in {shown}")
         return str(ranks.broadcast(path))
 
     def _default_path(self) -> str:
         raise NotImplementedError
 
-
-def was_requeued() -> bool:
-    """Say whether a scheduler has started this job again, perhaps before its first checkpoint."""
-    return any(os.environ.get(counter, "0") not in ("", "0") for counter in _RESTART_COUNTERS)
+    def _checkpoint_path(self) -> str | None:
+        """Return where the loop's checkpoint was loaded from, if that is known."""
+        raise NotImplementedError

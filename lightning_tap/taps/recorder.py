@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_tap.capture.dry_run.preview import Preview
-from lightning_tap.capture.logs import LogFunction
+from lightning_tap.capture.logs import LogFunction, for_wandb
 from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
@@ -144,6 +144,7 @@ class Recorder(BaseTap, ClosedByUser):
             LOOP_STAGES, lambda: Optimization(several(optimizers), several(schedulers), scaler)
         )
         progress = Progress() if resume is None else Progress.from_dict(resume)
+        log = for_wandb(log, self._settings.name) if log else None
         recording = self._open(rule_set, loop, group, progress, resume is not None, log)
         self._path, recording.expects_records = recording.writer.path, False
 
@@ -300,6 +301,10 @@ class Recorder(BaseTap, ClosedByUser):
     def _on_no_step(self, call: str) -> None:
         if self._writer:  # a copy has none, and ignores all calls
             raise TapError(f"{call} needs a step: call it inside `with recorder.step():`")
+
+    def _is_new_fit(self, loop: Loop) -> bool:
+        # A loop that appends may have loaded a checkpoint of which the recorder knows nothing.
+        return self._settings.mode != "append"
 
     def _run_path(self, progress: Progress, ranks: Ranks) -> str:
         if not (path := self._settings.path or progress.path):

@@ -155,7 +155,7 @@ def _run_to_continue(store: Store, settings: RunSettings, resume: ResumeInfo) ->
     job = current_job()
     if resume.is_tap and job.is_restarted and root.attempts[-1].job != job:
         lineage = Lineage(root, read_markers(store, root), job, settings.mode)
-        if settings.mode != "create" or lineage.is_earlier_try(root.attempts[0]):
+        if settings.mode != "create" or any(map(lineage.is_earlier_try, root.attempts)):
             return root
     if settings.mode == "create":
         raise ConfigError(

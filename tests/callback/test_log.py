@@ -17,7 +17,7 @@ from tests.support.stats import assert_moments
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_the_loggers_get_every_step_under_its_global_step(path, monkeypatch, on_gpu):
+def test_the_loggers_get_every_step_under_the_trainers_step(path, monkeypatch, on_gpu):
     world = World(monkeypatch, seed=1) if on_gpu else None
     loggers = [TensorBoardLogger("board"), CSVLogger("table")]
     rules = [
@@ -43,7 +43,7 @@ def test_the_loggers_get_every_step_under_its_global_step(path, monkeypatch, on_
         assert rows.to_numpy().ravel().tolist() == pytest.approx([n for p in points for n in p])
         return [step for step, _ in points], [value for _, value in points]
 
-    for stage, steps in (("train", [0, 0, 1, 1, 2, 2]), ("val", [3, 3])):
+    for stage, steps in (("train", [0, 0, 1, 1, 2, 2]), ("val", [2, 2])):
         curves = [curve(f"probe/{stage}/output/head/{field}") for field in MOMENTS_FIELDS]
         assert curves[0][0] == steps
         for step, output in enumerate(model.seen[f"{stage}/output/head"]):

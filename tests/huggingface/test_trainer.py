@@ -143,7 +143,8 @@ def test_logged_numbers_reach_the_callbacks_and_leave_the_trainers_own_logs(path
     tap = TapCallback(path, layers="lm_head", reduce="moments", log=True)
     trainer = Accounting(tap, Logger(), logging_steps=1)
     trainer.train()
-    expected = {step: x.mean().item() for step, x in enumerate(trainer.seen["train/logits"])}
+    logits = enumerate(trainer.seen["train/logits"], 1)  # the step of the loss in the same log
+    expected = {step: x.mean().item() for step, x in logits}
     assert means == pytest.approx(expected, abs=1e-6)
     assert len(logged_norms(trainer)) == 5
 

@@ -146,6 +146,9 @@ class ActivationTap(TrainerTap, _Callback):
         folder = str(self._trainer.log_dir or self._trainer.default_root_dir)  # a collective
         return f"{folder.rstrip('/')}/{self._settings.name}.zarr"
 
+    def _checkpoint_path(self) -> str | None:
+        return str(self._trainer.ckpt_path or "") or None
+
     def _begin(self, trainer: Any, pl_module: Any) -> None:
         """Start at the first loop: only then are the model and the checkpoint in place."""
         if self._in_loop:

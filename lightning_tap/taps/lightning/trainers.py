@@ -9,14 +9,13 @@ from typing import Any
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_tap._compat.lightning_api import batches_done, real_optimizers
+from lightning_tap._compat.lightning_api import batches_done, logger_step, real_optimizers
 from lightning_tap._compat.lightning_loop import strategy_arguments, syncs_batchnorm
 from lightning_tap.capture.conditions import determinism
 from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
 from lightning_tap.errors import warn
-from lightning_tap.taps.callback import was_requeued
 from lightning_tap.write.ranks import Ranks
 
 STAGES_OF_CALL = {
@@ -46,6 +45,7 @@ def loop(trainer: Any) -> Loop:
     stages, given = STAGES_OF_CALL[trainer.state.fn.value], partial(optimization, trainer)
     precision = trainer.precision_plugin.forward_context
     found = Loop(stages, given, describe=partial(_settings, trainer), precision=precision)
+    found = replace(found, logging_step=lambda stage: logger_step(trainer))
     if trainer.lightning_module.automatic_optimization:
         return replace(found, update_count=lambda: trainer.global_step, announces_updates=True)
     return found  # there, global_step counts each optimizer's step
@@ -110,7 +110,7 @@ def starting_point(trainer: Any, own: Progress, loaded: Progress | None) -> tupl
     progress = own if own.run_id or not loaded else loaded
     if fitting and not trainer.global_step:
         progress.counts["train"] = 0
-    return progress, fitting and not progress.run_id and was_requeued()
+    return progress, False
 
 
 def _progress_without_tap(trainer: Any) -> Progress:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Callable, Sized
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.index import Position
-from lightning_tap.taps.callback import TrainerTap, was_requeued
+from lightning_tap.taps.callback import TrainerTap
 from lightning_tap.taps.recording import Recording
 from lightning_tap.taps.transformers.collated import CollatedBatch
 from lightning_tap.taps.transformers.hub import refuse_upload
@@ -71,6 +72,7 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
     _NOT_COPIED = (*TrainerTap._NOT_COPIED, "_trainer", "_patches", "_evaluation", "_collated")
 
     _trainer: Any = None
+    _checkpoint: str | None = None
     _patches: UndoStack | None = None
     _evaluation: _LoopPosition | None = None
     _collated: CollatedBatch | None = None
@@ -175,6 +177,9 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
     def _default_path(self) -> str:
         return f"{str(self._trainer.args.output_dir).rstrip('/')}/_{self._settings.name}.zarr"
 
+    def _checkpoint_path(self) -> str | None:
+        return self._checkpoint
+
     def _run_path(self, progress: Progress, ranks: Ranks) -> str:
         path, args = super()._run_path(progress, ranks), self._trainer.args
         if args.push_to_hub:
@@ -189,12 +194,15 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
             return
         rule_set.refuse_hidden_kinds(trainer.model_wrapped)
         progress = resumed or self._progress
-        resuming = bool(resumed) or (is_training and not progress.run_id and was_requeued())
         given = partial(_optimization, trainer) if is_training else Optimization
         loop = Loop(
-            stages, given, lambda: trainer.state.global_step, describe=partial(_settings, trainer)
+            stages,
+            given,
+            lambda: trainer.state.global_step,
+            describe=partial(_settings, trainer),
+            logging_step=self._logging_step,
         )
-        self._open(rule_set, loop, ranks, progress, resuming, self._log)
+        self._open(rule_set, loop, ranks, progress, bool(resumed), self._log)
 
     def _close(self, failed: bool) -> None:
         was_open = self._recording is not None
@@ -206,6 +214,8 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         return any(each is self for each in self._trainer.callback_handler.callbacks)
 
     def _around_train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("resume_from_checkpoint")
+        self._checkpoint = os.fspath(given) if isinstance(given, str | os.PathLike) else None
         try:
             return train(*args, **kwargs)
         finally:  # on_train_end has closed it, unless an exception is on its way
@@ -323,6 +333,10 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         if self._recording:
             self._recording.session.probe_after_training()
         load()
+
+    def _logging_step(self, stage: str) -> int:
+        """The Trainer logs a training loss after the update, which has advanced `global_step`."""
+        return int(self._trainer.state.global_step) + (stage == "train")
 
     def _log(self, metrics: dict[str, float], global_step: int) -> None:
         # Not through Trainer.log, which would cancel the Trainer's own logging of this step.
