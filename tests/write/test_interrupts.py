@@ -146,6 +146,26 @@ def test_a_first_ctrl_c_while_closing_does_not_cost_the_backlog(monkeypatch, pat
     assert assert_whole(open_run(path)) == 5
 
 
+def test_a_second_ctrl_c_while_closing_abandons_the_backlog(monkeypatch, path):
+    saver, release, signals = DataSaver(path), threading.Event(), iter([signal.SIGINT] * 2)
+    saver.save(step_of(0))
+
+    def hang(key):
+        for number in signals:
+            os.kill(os.getpid(), number)
+            time.sleep(0.5)
+        release.wait()
+
+    before_each_write(monkeypatch, lambda key: key.startswith("wide") and hang(key))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            saver.close()
+    finally:
+        release.set()
+    assert not open_run(path).streams
+    assert_nothing_is_left(path)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_is_refused_and_leaves_the_run_alone(path):
     with DataSaver(path) as saver:

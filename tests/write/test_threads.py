@@ -11,6 +11,7 @@ from lightning_tap.write.ranks import HostInfo, cpu_quotas, share_of_cores
 from lightning_tap.write.threads import ThreadGroup
 from lightning_tap.write.workers import WorkerConfig
 from tests.support.gpu import World
+from tests.support.storage import before_each_write
 
 
 def test_a_wait_ends_however_soon_its_time_is_up():
@@ -60,6 +61,22 @@ def test_a_cgroups_quota_limits_the_cores_and_is_shared(tmp_path, membership, fi
 def test_workers_take_all_cores_but_trainings(cores, encoding):
     config = WorkerConfig.choose(None, cores, 1, 1 << 30)
     assert config.cores == encoding < config.threads
+
+
+def test_the_timer_pauses_for_nine_times_what_a_commit_took(monkeypatch, path):
+    markers = []
+
+    def slow_marker(key):
+        if "attempt" in key:
+            markers.append(time.monotonic())
+            time.sleep(0.1)
+
+    with DataSaver(path, commit_seconds=0.001) as saver:
+        before_each_write(monkeypatch, slow_marker)
+        while len(markers) < 2:
+            saver.save({"x": torch.ones(1)})
+            time.sleep(0.01)
+    assert markers[1] - markers[0] >= 10 * 0.1
 
 
 def test_the_threads_log_at_debug_level(monkeypatch, path, caplog):
