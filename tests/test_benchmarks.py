@@ -67,7 +67,11 @@ def test_the_sweep_of_compare_raises_no_false_alarm():
 
 @pytest.mark.slow
 def test_the_gpu_path_goes_through_the_simulated_device():
-    row = re.search(r"an output or a gradient .*", run("gpu_path --rounds 1"))[0]
+    then = (
+        "import multiprocessing; benchmark.LAYERS = 5; benchmark.COUNTS[benchmark.RECORD] = 10; "
+        "benchmark.get_context = lambda _: multiprocessing.get_context('fork'); benchmark.main()"
+    )
+    row = re.search(r"an output or a gradient .*", run("gpu_path --rounds 1", then))[0]
     assert float(row.split()[-1]) >= 1  # each tensor is copied by a call into the device
 
 

@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,23 +10,24 @@ import torch
 from lightning_tap import DataSaver, open_run
 from lightning_tap.cli import commands, main
 from lightning_tap.cli.arguments import parser
-from tests.support.checks import ROOT
+from tests.support.checks import ROOT, start_python
 
 
 @pytest.mark.slow
 def test_the_demo_learns_and_can_be_run_twice():
+    code = "import runpy; runpy.run_module('lightning_tap', run_name='__main__')"
     for _ in range(2):
-        command = [sys.executable, "-m", "lightning_tap", "demo"]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-        assert "Warning" not in done.stderr
+        with start_python(code, "demo") as demo:
+            out, err = demo.communicate()
+        assert demo.returncode == 0 and "Warning" not in err, err
         run = open_run("demo.zarr")
         losses = run["train/loss/loss"][:]
         assert len(losses) == 101
         assert losses[-1] < losses[0] / 2
-        assert f"{losses[-1]:.3f}" in done.stdout
-        assert f"{len(run.streams)} streams" in done.stdout
+        assert f"{losses[-1]:.3f}" in out
+        assert f"{len(run.streams)} streams" in out
         report = Path("demo-report.html").absolute()
-        assert done.stdout.endswith(f"{report.as_uri()}\n")
+        assert out.endswith(f"{report.as_uri()}\n")
         for name in ("loss", "output", "output_grad", "dead_units", "updates"):
             assert f'id="train/{name}"' in report.read_text("utf-8")
         report.unlink()

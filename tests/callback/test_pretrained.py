@@ -25,16 +25,17 @@ def load(kind, name):
         pytest.skip(f"{name} can't be had: {error}")
 
 
-def texts(name):
-    """Three batches of real text, each padded to its own length."""
+def texts(name, lengths=(5, 9, 40, 3, 7, 16)):
+    """Batches of two real texts of so many words, each batch padded to its own length."""
     tokenizer = load("AutoTokenizer", name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     words = topics["assignment"].split()
-    samples = [" ".join(words[100 * n :][:length]) for n, length in enumerate([5, 9, 40, 3, 7, 16])]
+    samples = [" ".join(words[100 * n :][:length]) for n, length in enumerate(lengths)]
     batches = [
-        dict(tokenizer(samples[n : n + 2], padding=True, return_tensors="pt")) for n in (0, 2, 4)
+        dict(tokenizer(samples[n : n + 2], padding=True, return_tensors="pt"))
+        for n in range(0, len(samples), 2)
     ]
-    assert len({batch["input_ids"].shape for batch in batches}) == 3
+    assert len({batch["input_ids"].shape for batch in batches}) == len(batches)
     return [
         {**b, "labels": b["input_ids"].masked_fill(b["attention_mask"] == 0, -100)} for b in batches
     ]
@@ -164,7 +165,7 @@ def untapped():
 def test_distilgpt2_in_bfloat16_is_recorded_bit_for_bit(monkeypatch, path, untapped, device):
     name, accelerator = "distilbert/distilgpt2", "cuda" if device == "cuda" else "cpu"
     kind, _, layers = MODELS[name]
-    batches = texts(name)[::2]
+    batches = texts(name, (2, 3, 2, 5))  # few, since most CPUs are very slow in bfloat16
 
     def fit(*callbacks):
         model = Accounting(load(kind, name))

@@ -111,7 +111,7 @@ AUTOENCODER = """
             torch.save([self.losses, self.seen, self.decoder.weight], f"{self.global_rank}.pt")
 
     loader = ReplayLoader(TensorDict.load_memmap("tokens"), batch_size=64, shuffle=True)
-    trainer(strategy="ddp", devices=2, max_epochs=8).fit(Autoencoder(), loader)
+    trainer(strategy="ddp_fork", devices=2, max_epochs=8).fit(Autoencoder(), loader)
 """
 
 

@@ -11,8 +11,6 @@ import pytest
 import torch
 
 from lightning_tap import NotRecordedError, cli, open_run
-from lightning_tap.read import verify
-from lightning_tap.run import reader_of
 from lightning_tap.write.ranks import HostInfo, share_of_cores
 from lightning_tap.write.workers import WorkerConfig
 from tests.support.checks import PYTHONPATH, assert_same, assert_same_tree, run_python
@@ -57,7 +55,7 @@ def assert_holds(run, steps):
         assert_same(run["train/output/head"].tensor(step), joined)
         assert_same_tree(run.state_dict(step), seen[0]["train/state_dict"][step])
     assert set(run["train/state_dict/head.bias"].index["rank"]) == {0}
-    assert not list(verify.problems(reader_of(run), lambda count: None))
+    assert cli.main(["verify", run.path]) == 0
 
 
 @pytest.mark.slow

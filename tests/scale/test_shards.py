@@ -7,9 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_tap import TapError, open_run
-from lightning_tap.read import verify
-from lightning_tap.run import reader_of
+from lightning_tap import TapError, cli, open_run
 from tests.support import sharded
 from tests.support.checks import assert_same, assert_same_tree, run_python
 
@@ -55,7 +53,7 @@ def test_each_rank_writes_its_shards_and_the_reader_assembles_them(data, tensor)
         assert without_taps["collectives"][-1] > 0
         assert_same_tree(with_taps, without_taps)  # weights, gradients and count of collectives
     seen, run = accounts[0][0], open_run("all")
-    assert not list(verify.problems(reader_of(run), lambda count: None))
+    assert cli.main(["verify", run.path]) == 0
     for step in range(4):
         assert_state(run, seen, step)
         for rank, (account, _) in enumerate(accounts):
