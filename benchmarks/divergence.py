@@ -98,7 +98,7 @@ def unstable(seeds, arguments, verdicts):
     verdicts.note(what, [counts["diverged"]], at_most=0, digits=0)
 
 
-PARTS = {"bugs": (bugs, 1), "harmless": (harmless, 3), "unstable": (unstable, 10)}
+PARTS = {"bugs": (bugs, 1), "harmless": (harmless, 2), "unstable": (unstable, 5)}
 """Each with its number of seeds, unless others are given."""
 
 

@@ -20,10 +20,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
-# Inductor then writes C++ without vector instructions, which compiles in a fraction of the time.
+# Inductor then writes C++ without vector instructions, which compiles faster.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
-# The tests make thousands of runs, and each commit waits for the disk. So they write to memory where
-# there is room, unless --basetemp names a folder.
+# The tests make thousands of runs, and each commit waits for the disk. So they write to memory
+# where there is room, unless --basetemp names a folder.
 if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 8e9:
     os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 # A shell starts a background job with SIGINT ignored, and the tests' processes would inherit that.

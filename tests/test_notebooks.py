@@ -71,7 +71,7 @@ import sys
 sys.modules["ipywidgets"] = None
 import IPython.display
 from lightning_tap import open_run
-from lightning_tap import bars as drawing
+from lightning_tap.read import progress_bar as drawing
 drawing._REDRAW_SECONDS = 0
 bars, update = [], IPython.display.DisplayHandle.update
 IPython.display.DisplayHandle.update = lambda *a, **k: (bars.append(a[1]), update(*a, **k))
