@@ -1,5 +1,6 @@
 """`Run.to_pandas`: the moments of every record, in one table."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
@@ -19,15 +20,19 @@ def to_pandas(
     reader: RunReader, streams: str | Collection[str] | None, progress: bool
 ) -> pd.DataFrame:
     """Return a row for each record of the streams that match."""
-    names, frames = reader.match(streams), []
+    if not (names := reader.match(streams)):
+        return pd.DataFrame(columns=_COLUMNS)
+    labels, pieces = [], defaultdict(list)
     with progress_bar("Reading", sum(map(reader.recorded_bytes, names)), progress) as advance:
         for name in names:
             source, records = Source.of(reader, name), reader.scan(name)
-            labels = (name, source.stream.stage, source.stream.kind, source.name)
-            columns = {
-                **dict(zip(_NAMES, labels, strict=True)),
-                **{key: np.array(records.table[key]) for key in (*_INDEX, "repeat")},
-                **moments_of(records, advance),
-            }
-            frames.append(pd.DataFrame(columns, columns=_COLUMNS))
-    return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=_COLUMNS)
+            labels.append((name, source.stream.stage, source.stream.kind, source.name))
+            index = {key: np.array(records.table[key]) for key in (*_INDEX, "repeat")}
+            for key, values in (index | moments_of(records, advance)).items():
+                pieces[key].append(values)
+    # One frame for all: making one takes longer than reading a stream of statistics.
+    owners = np.repeat(np.arange(len(names)), list(map(len, pieces["step"])))
+    frame = pd.DataFrame(labels, columns=_NAMES).take(owners).reset_index(drop=True)
+    for key in _COLUMNS[len(_NAMES) :]:
+        frame[key] = np.concatenate(pieces.pop(key))
+    return frame

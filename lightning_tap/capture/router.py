@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from lightning_tap.capture.autocast import FingerprintSources
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
 from lightning_tap.capture.reduce.apply import reduce, summarize
-from lightning_tap.capture.reduce.summaries import finish_summaries
+from lightning_tap.capture.reduce.summaries import finish_summaries, is_small
 from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import PARAMETER_KINDS, Rule
@@ -102,10 +102,11 @@ class Route:
         stream, how = self.stream or self._open(value), self._settings.reduce
         axis, is_logged = self._batch_axis(stream), self._settings.log
         if how and how.is_summary:
+            if not is_logged and self._append_if_small(value, call, repeat, scale):
+                return True
             value, scale, axis = summarize(how, value, scale), None, 0
             if is_logged:
                 self._logs.add_summary(stream, value, call, repeat)
-            value = torch.from_numpy(finish_summaries(how.text, value.cpu().numpy()[None])[0])
         elif how:
             if how.is_fingerprint:
                 source, batch_axis, axis = value, axis if stream.spec.row_axes else None, 0
@@ -124,12 +125,19 @@ class Route:
             stream.append_prepared(prepared, call, repeat, scale)
         return True
 
+    def _append_if_small(self, value: Any, call: int, repeat: int, scale: Tensor | None) -> bool:
+        """Leave a small tensor's statistics to the writer, which summarizes many at once."""
+        assert self.stream
+        return is_small(value) and self.stream.append(value, call, repeat, scale)
+
     def _open(self, value: Any) -> StreamSink:
         stream = self._sink.stream(self.name, _spec(self.name.kind, self._settings, value))
         self.stream = stream
         self._coverage.note_stream(stream, self.rule)
         if not (self._settings.reduce or self._batch_axis(stream)):
             self.append, self.is_direct = stream.append, True
+        elif stream.spec.summarize and not self._settings.log:
+            self.append = self._append_if_small
         return stream
 
     def _batch_axis(self, stream: StreamSink) -> int:
@@ -148,7 +156,6 @@ class StreamRouter:
         """The stage of the latest step; empty before the first."""
         self._sink, self._coverage = sink, coverage
         self._logs = logs
-        self.summaries = SimpleNamespace(begin_step=dict, end_step=dict)  # does nothing
         self._fingerprints = FingerprintSources(sink)
         self._routes: dict[tuple[str, str, str, bool, bool], Route] = {}
 
@@ -212,7 +219,8 @@ def _spec(kind: str, settings: Rule, value: Any) -> StreamSpec:
     layout = "replica" if is_replica and not is_sharded(value) else "batch"  # stats of each shard
     cast = None if how.is_summary or how.is_fingerprint else settings.dtype
     fields = SUMMARY_FIELDS.get(how.text, ())
-    return StreamSpec(row_axes, layout, cast, how.text, settings.window, fields)
+    finish = partial(finish_summaries, how.text) if how.is_summary else None
+    return StreamSpec(row_axes, layout, cast, how.text, settings.window, fields, finish)
 
 
 def _axis_after(how: Reduction, value: Any, axis: int) -> int:

@@ -75,7 +75,7 @@ def verify(arguments: Namespace) -> int:
     """
     reader = open_reader(arguments.run)
     parts = reader.view.all_parts()
-    chunks = sum(map(chunk_count, parts))
+    chunks = chunk_count(reader)
     with progress_bar("Verifying", sum(part.entry.stored_bytes for part in parts)) as advance:
         found = list(problems(reader, advance))
     if arguments.json:

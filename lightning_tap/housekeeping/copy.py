@@ -5,7 +5,7 @@ its target's storage. The root is written last, and until then the copy doesn't 
 """
 
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -28,12 +28,14 @@ from lightning_tap.housekeeping.companions import (
     stored_streams,
     tied_names,
 )
+from lightning_tap.housekeeping.table_rows import chosen_cells
 from lightning_tap.read.cache import ChunkCache
 from lightning_tap.read.part import StoredPart
 from lightning_tap.read.progress_bar import Advance, progress_bar
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records, is_among
 from lightning_tap.read.rows import RowMap, bounds_of
+from lightning_tap.read.table import by_table
 from lightning_tap.read.threads import prefetch_map
 from lightning_tap.read.view import REMOVED, UNFINISHED_COPY
 from lightning_tap.store import LocalStore, Store
@@ -60,9 +62,12 @@ def copy_run(
     chosen_steps, names = _checked_steps(steps), _chosen_streams(reader, streams)
     _check_target(reader, target)
     markers = _markers(reader, chosen_steps)
-    parts = {part.path: part for part in reader.view.all_parts() if str(part.stream) in names}
+    parts = defaultdict[str, list[StoredPart]](list)  # a table has one for each name
+    for part in reader.view.all_parts():
+        if str(part.stream) in names:
+            parts[part.path].append(part)
     sources = [
-        _sources([parts[path] for path in marker.parts if path in parts], marker, chosen_steps)
+        _sources([part for path in marker.parts for part in parts[path]], marker, chosen_steps)
         for marker in markers
     ]
     copied = {str(source.part.stream) for own in sources for source in own}
@@ -151,16 +156,28 @@ def _write_rank(
         notify=warn,
     )
     # Parts are numbered afresh, so that readers of rank0/data find the first one that is there.
-    counts, named = Counter[str](), []
-    for source in sorted(sources, key=lambda source: natural_order(source.part.path)):
-        stream = source.part.stream.path
-        named.append((part_name(marker.rank, marker.attempt, counts[stream]), source))
-        counts[stream] += 1
+    counts, names = Counter[str](), {}
+    by_path = {source.part.path: source for source in sources}
+    for path in sorted(by_path, key=natural_order):
+        group = path.rpartition("/")[0]
+        names[path] = part_name(marker.rank, marker.attempt, counts[group])
+        counts[group] += 1
+    own, tables = by_table(source.part for source in sources)
+    named = [(names[part.path], by_path[part.path]) for part in own]
     store, cache = sources[0].part.store if sources else target, ChunkCache(_CACHE_BYTES)
     threads = _REMOTE_THREADS if max(store.requests, target.requests) > 1 else _LOCAL_THREADS
 
     target.make_folder(marker_path(marker.attempt, marker.rank))
     with closing(files):
+        for table, columns in tables.items():
+            source, info = by_path[table.path], columns[0].info
+            written = files.open_table(
+                columns[0].stream, names[table.path], info, len(columns), 2 * _CHUNK_BYTES
+            )
+            for cells in chosen_cells(table, columns, source.last_step, source.steps):
+                written.append(cells)
+                advance(cells.values.nbytes)
+            files.commit(marker, {written: lambda: None})
         for batch in _batches(named):
             copies = store.map(lambda each: _PartCopy(files, *each), batch)
             tasks = ((copy, numbers) for copy in copies for numbers in copy.tasks())

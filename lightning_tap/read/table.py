@@ -83,7 +83,10 @@ class StoredTable:
         return read_box(self.store, f"{self.path}/{array}", (first_row, first), shape)
 
     def cells(self, array: str, column: int, rows: Ints) -> NDArray[Any]:
-        """Return one name's cells of `order` or `data`, in some rising rows."""
+        """Return one name's cells of `order` or `data`, in some rising rows.
+
+        The `elements` of an error in `data` are the rows that its file holds.
+        """
         layout = self.layout
         name_block, place = divmod(column, layout.block_names)
         out = np.full((len(rows), *layout.chunk_shape(array)[2:]), FILLS[array])
@@ -96,7 +99,12 @@ class StoredTable:
             out[targets][: len(own)] = values.reshape(block.rows, *out.shape[1:])[own]
 
         def load(block: Block, targets: slice, key: object, start: int, stop: int) -> None:
-            values = self.read_block(array, block).swapaxes(0, 1).flatten()
+            try:
+                values = self.read_block(array, block).swapaxes(0, 1).flatten()
+            except BadFileError as error:
+                first = block.row_block * layout.block_rows
+                error.elements = (first, first + block.rows) if array == "data" else None
+                raise
             fill(block, targets, values[start:stop])
             SHARED_CACHE.put(key, 0, values, start, stop, stop - start)
 
@@ -144,14 +152,21 @@ class _ColumnData:
     def grid(self) -> Grid:
         return Grid(self.shape[1:], (self.table.layout.block_rows, *self.shape[1:]))
 
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        width = self.shape[1]
+        first, skipped = divmod(start, width)
+        try:
+            cells = self.table.cells("data", self.column, self.rows[first : -(-stop // width)])
+        except BadFileError as error:
+            if error.elements:
+                low, high = self.rows.searchsorted(error.elements).tolist()
+                error.elements = low * width, high * width
+            raise
+        return cells.reshape(-1)[skipped : skipped + stop - start]
+
     def read_chunk(self, number: int, out: NDArray[Any] | None = None) -> NDArray[Any]:
         grid = self.grid
-        rows = self.rows[number * grid.chunk_shape[0] :][: grid.chunk_shape[0]]
-        try:
-            values = self.table.cells("data", self.column, rows).reshape(-1)
-        except BadFileError as error:
-            error.elements = number * grid.chunk_size, (number + 1) * grid.chunk_size
-            raise
+        values = self.read(number * grid.chunk_size, (number + 1) * grid.chunk_size)
         out = np.zeros(grid.chunk_size, self.dtype) if out is None else out
         out[: len(values)] = values
         return out
@@ -194,6 +209,12 @@ class TableColumn(StoredPart):
     def checked_data(self) -> Any:
         """The same, since every block is checked as it is read."""
         return self.data
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Return a range of the data's elements, with no threads: most are in the cache."""
+        data: _ColumnData = self.data
+        with self.naming_damage():
+            return data.read(start, stop)
 
     @LoadedOnce
     def committed(self) -> NDArray[np.int64]:

@@ -24,11 +24,11 @@ _CHUNKS_AT_ONCE = 32
 _MOST_NAMED = 3
 
 
-def count_chunks(reader: RunReader) -> int:
+def chunk_count(reader: RunReader) -> int:
     """Count a run's committed chunks of data."""
     parts, tables = by_table(reader.view.all_parts())
     blocks = (table.entry.final_chunks + len(table.contents.tail) for table in tables)
-    return sum(map(chunk_count, parts)) + sum(blocks)
+    return sum(map(_chunks_in, parts)) + sum(blocks)
 
 
 def problems(reader: RunReader, advance: Advance) -> Iterator[str]:
@@ -54,8 +54,7 @@ def problems(reader: RunReader, advance: Advance) -> Iterator[str]:
         yield from _check_table(copy.copy(table), columns, table.path in open_paths, advance)
 
 
-def chunk_count(part: StoredPart) -> int:
-    """Count the committed chunks of a part that has files of its own."""
+def _chunks_in(part: StoredPart) -> int:
     return part.entry.final_chunks + bool(part.entry.tail_bytes)
 
 
@@ -83,7 +82,7 @@ def _check_metadata(part: StoredPart) -> None:
 
 
 def _check_chunks(part: StoredPart, advance: Advance) -> Iterator[str]:
-    count, size = chunk_count(part), part.entry.stored_bytes
+    count, size = _chunks_in(part), part.entry.stored_bytes
     spread = part.store.map if part.store.requests > 1 else parallel_map
     for start in range(0, count, _CHUNKS_AT_ONCE):
         numbers = range(start, min(count, start + _CHUNKS_AT_ONCE))

@@ -140,7 +140,7 @@ class Budget:
         self.pinned = Pool(staging, threads, threads.wait)
         self.chunks = Pool(6 * sixteenth, threads, threads.wait, slack=sixteenth)
         # A worker holds a chunk widened to twice its size, and as much again compressed.
-        self._largest_chunk = power_of_two(
+        self.largest_chunk = power_of_two(
             max(SMALLEST_CHUNK, min(_LARGEST_CHUNK, 2 * sixteenth // (4 * workers)))
         )
         self._lock = threads.lock
@@ -177,7 +177,7 @@ class Budget:
             useful_size = min(useful_size, _SMALL_RECORD_CHUNK)
         coming = self._expected - self._claims
         shares = max(8, coming + self._spare_shares if coming > 0 else 2 * self._claims)
-        size = min(self._largest_chunk, useful_size, int(self._unclaimed / shares))
+        size = min(self.largest_chunk, useful_size, int(self._unclaimed / shares))
         size = max(SMALLEST_CHUNK, size - size % _size_step(size))
         if (missing := size - self._unclaimed) > 0:  # no record is dropped for so few bytes
             self.chunks.limit += missing

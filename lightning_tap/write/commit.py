@@ -111,20 +111,20 @@ class Committer:
     def _commit(self, packer: Packer, ticket: int) -> float:
         """Commit, and return the seconds that it took, apart from waiting for the backlog."""
         marker = self._describe(self.marker)  # first: the state is set after the last step
-        last_steps, partial_steps, triggers, rows = packer.take()
+        last_steps, partial_steps, triggers, rows, cells = packer.take()
         with self._threads.lock:
             self._taken = ticket
             self._threads.notify()
         marker = replace(marker, steps=last_steps, partial=partial_steps, triggers=triggers)
-        if not rows and marker == self.marker:
+        if not (rows or cells) and marker == self.marker:
             return 0.0
         chunks = [(part, chunk) for part in rows for chunk in part.unwritten_chunks()]
         start = self._write_chunks(chunks)
-        self._files.commit(marker, {part.files: expand for part, expand in rows.items()})
+        self._files.commit(marker, {**{part.files: new for part, new in rows.items()}, **cells})
         self.marker, seconds = marker, time.monotonic() - start
         _log.debug(
             "Committed %d parts up to the steps %s in %.3f s, and %d bytes wait for a worker",
-            *(len(rows), marker.steps, seconds, self._workers.backlog_bytes),
+            *(len(rows) + len(cells), marker.steps, seconds, self._workers.backlog_bytes),
         )
         return seconds
 

@@ -9,19 +9,18 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from lightning_tap.errors import TapError
 from lightning_tap.format import nodes
-from lightning_tap.format.markers import Marker, PartEntry
+from lightning_tap.format.markers import Marker, PartEntry, TableEntry
 from lightning_tap.format.names import OWN, StreamName
 from lightning_tap.format.parts import PartInfo
+from lightning_tap.format.tables import TableLayout, table_of
 from lightning_tap.store import Store
 from lightning_tap.write.part_files import PartFiles, WriteContext
 from lightning_tap.write.storage import RunStorage
+from lightning_tap.write.table import TableFiles, block_shape
 
 __all__ = ["PartFiles", "RunFiles"]
 
@@ -53,6 +52,7 @@ class RunFiles:
         self._storage = RunStorage(store, storing)
         self._context = WriteContext(self._storage, compression, encoding, is_behind, notify)
         self._entries: dict[str, PartEntry] = {}
+        self._tables: dict[str, TableEntry] = {}
         self._groups = {OWN}
 
     @property
@@ -77,25 +77,36 @@ class RunFiles:
         """Lay out a part for records like its first, which has this shape. This does no I/O."""
         return PartFiles(self._context, stream, name, info, tuple(shape), max_chunk_bytes, is_cast)
 
-    def commit(
-        self, marker: Marker, rows: Mapping[PartFiles, Callable[[], NDArray[np.int64]]]
-    ) -> None:
-        """Write each part's new index rows, and then the marker that shows them, durably.
+    def open_table(
+        self, stream: StreamName, name: str, info: PartInfo, names: int, max_chunk_bytes: int
+    ) -> TableFiles:
+        """Lay out a table for so many streams like this one. This does no I/O."""
+        path = f"{table_of(stream, str(info.reduce)).path}/{name}"
+        block = block_shape(names, len(info.fields), max_chunk_bytes)
+        layout = TableLayout(path, info.rank, info.attempt, str(info.reduce), info.fields, *block)
+        return TableFiles(self._context, layout)
 
-        Every chunk that the rows touch must have been written.
+    def commit(
+        self, marker: Marker, rows: Mapping[PartFiles | TableFiles, Callable[[], Any]]
+    ) -> None:
+        """Write each part's new rows, and then the marker that shows them, durably.
+
+        The rows are an index's, or a table's `Cells`. Every chunk that an index's rows touch must
+        have been written.
         """
         storage, started = self._storage, time.perf_counter()
         entries = dict.fromkeys(part.path for part in rows)  # so that they keep their order
 
-        def commit_part(part: PartFiles) -> None:
+        def commit_part(part: PartFiles | TableFiles) -> None:
             entries[part.path] = part.commit(rows[part]())
 
         storage.for_each(self._write_group, self._new_groups(entries))
         storage.for_each(commit_part, rows)
         storage.sync_folders()
         self._entries.update({path: entry for path, entry in entries.items() if entry})
+        self._tables |= {part.path: part.contents for part in rows if isinstance(part, TableFiles)}
         with storage.calling():
-            replace(marker, parts=self._entries).write(storage.store)
+            marker.with_parts(self._entries, self._tables).write(storage.store)
         for part in rows:
             part.after_commit()
         _log.debug("committed %d parts in %.3f s", len(rows), time.perf_counter() - started)
@@ -123,4 +134,3 @@ class RunFiles:
                         "write: move it, or give the stream another name"
                     )
         storage.put(key, nodes.group())
-        storage.note_new_folder(path)

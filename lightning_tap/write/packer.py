@@ -6,15 +6,17 @@ form a matrix, and a stream's records are one strided copy out of it.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_tap.write.budget import Budget, Buffer
+from lightning_tap.write.cells import Bytes, Summarizer
 from lightning_tap.write.part import PartWriter
 from lightning_tap.write.segments import Piece, Row, Segment
 from lightning_tap.write.step_index import ExpandRows
 from lightning_tap.write.streams import Streams
+from lightning_tap.write.table import Cells, TableFiles
 from lightning_tap.write.threads import Job, ThreadGroup
 from lightning_tap.write.window import FlightRecorder
 
@@ -24,12 +26,13 @@ _STEP_BYTES, _ENTRY_BYTES = 40, 24
 
 
 class Finished(NamedTuple):
-    """What a commit shows. Only `rows` is limited to what is new."""
+    """What a commit shows. Only `rows` and `cells` are limited to what is new."""
 
     last_steps: dict[str, int]
     partial_steps: dict[str, list[int]]
     triggers: tuple[Mapping[str, Any], ...]
     rows: dict[PartWriter, ExpandRows]
+    cells: dict[TableFiles, Callable[[], Cells]]
 
 
 class Packer:
@@ -43,6 +46,7 @@ class Packer:
         self.index_bytes = 0
         """About how much memory the entries take that no commit has taken."""
         self._streams, self._flight, self._threads = streams, flight, threads
+        self._summarizer = Summarizer()
         self._submit = threads.start("packer")
         self._inbox: deque[Segment] = deque()
         self._latest: Segment | None = None
@@ -100,8 +104,10 @@ class Packer:
     def _take(self) -> Finished:
         self.index_bytes = 0
         triggers = tuple(self._flight.triggers) if self._flight else ()
-        rows = self._streams.dumps.take() | self._streams.steps.take()
-        return Finished(self._last_steps.copy(), self._partial_steps.copy(), triggers, rows)
+        dumped_rows, dumped_cells = self._streams.dumps.take()
+        rows, cells = self._streams.steps.take()
+        steps = self._last_steps.copy(), self._partial_steps.copy()
+        return Finished(*steps, triggers, dumped_rows | rows, dumped_cells | cells)
 
     def _pack(self, job: Job) -> None:
         totals = self._arrived_bytes, self._log_bytes
@@ -133,13 +139,20 @@ class Packer:
         serials = [index.serial_of(segment.step) for segment in run]
         matrices = {slabs: place.matrix(len(run)) for slabs, place in first.places.items()}
 
-        def pack(rows: Sequence[Row], steps: slice) -> None:
+        def contents(rows: Sequence[Row], steps: slice) -> Iterator[tuple[Row, Bytes]]:
             for row in rows:
                 record, offset = row[:2]
-                signature = record.signature if isinstance(record, Piece) else record
-                records = matrices[signature.slabs][steps, offset : offset + record.size]
+                slabs = record.signature.slabs if isinstance(record, Piece) else record.slabs
+                yield row, matrices[slabs][steps, offset : offset + record.size]
+
+        def pack(rows: Sequence[Row], steps: slice) -> None:
+            for row, records in self._summarizer.apply(contents(rows, steps)):
+                signature = row[0].signature if isinstance(row[0], Piece) else row[0]
                 if self._flight and signature.stream.spec.window:
                     self._flight.hold(first.step, row, records[0])
+                elif signature.stream.spec.fields:
+                    self._streams.append(row, records, serials[steps], None)
+                    self.index_bytes += _ENTRY_BYTES * len(records) + records.size
                 else:
                     slab = first.places[signature.slabs].slab
                     self._streams.append(row, records, serials[steps], slab)

@@ -165,7 +165,6 @@ class PartFiles:
             )
             attributes = self._info.attributes(self._shards)
             storage.put(f"{self.path}/{nodes.METADATA}", nodes.group(attributes))
-            storage.note_new_folder(self.path)
         rows = int(records[-1, _STOP])
         final, tail = self._take_chunks(rows * grid.row_size)
         self._placement.publish([*final, tail] if tail else final)
@@ -312,8 +311,6 @@ class GrowingList:
     def append(self, rows: NDArray[np.int64]) -> None:
         """Write the chunks that further rows lie in."""
         grid, flat = self.grid, rows.reshape(-1)
-        if not self.rows:
-            self._storage.note_new_folder(self.path)
         first = self.rows * grid.row_size
         for number, start, stop in grid.cover(first, first + len(flat)):
             if start:

@@ -1,6 +1,7 @@
 """What training hands to the background: the log of its records, and where their bytes lie."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from lightning_tap.config.settings import Window
 from lightning_tap.format.dtypes import DType
 from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
-from lightning_tap.format.parts import Shard
+from lightning_tap.format.parts import Group, Shard
 from lightning_tap.write.budget import Buffer
 
 ALIGNMENT = 64
@@ -35,6 +36,9 @@ class StreamSpec:
     window: Window | None = None
     fields: tuple[str, ...] = ()
     """For a record that is a vector of statistics, the name of each entry."""
+    summarize: Callable[[NDArray[Any]], NDArray[np.float32]] | None = None
+    """Makes those vectors, on the packer's thread, of a stack of the records that were appended."""
+    group: Group | None = None
 
 
 @dataclass(eq=False)
@@ -63,11 +67,14 @@ class Signature:
     torch_dtype: torch.dtype = field(init=False)
     size: int = field(init=False)
     room: int = field(init=False)
+    recorded_size: int = field(init=False)
+    """The size of what is kept: the record, or its statistics."""
 
     def __post_init__(self) -> None:
         self.torch_dtype = getattr(torch, self.dtype.name)
         self.size = math.prod(self.shape) * self.dtype.itemsize
         self.room = aligned(self.size)
+        self.recorded_size = 4 * len(self.stream.spec.fields) or self.size
 
 
 @dataclass(slots=True, eq=False)

@@ -70,7 +70,7 @@ class StreamSink(StreamInfo):
         """
         if signature := self.known_signature(value, scale):
             self._sink.record(signature, value, scale, call, repeat)
-            self.recorded_bytes += signature.size
+            self.recorded_bytes += signature.recorded_size
         elif is_dense(value):
             self.append_prepared(Prepared(value), call, repeat, scale)
         else:
@@ -109,7 +109,7 @@ class StreamSink(StreamInfo):
                 self._signatures.clear()
             signature = self._signatures[key] = self._describe(tensor, value, is_scaled)
         self._sink.record(signature, tensor, scale, call, repeat)
-        self.recorded_bytes += signature.size
+        self.recorded_bytes += signature.recorded_size
 
     def _describe(self, tensor: Tensor, value: Prepared, is_scaled: bool) -> Signature:
         dtype = _stored_dtype(tensor.dtype, is_scaled, self.spec.cast)
@@ -383,7 +383,7 @@ class RecordSink(ABC):
                         break
                     rows.append((signature, offset, 0, repeat, self._order + index))
                     tensors.append(values[index])
-                    streams[index].recorded_bytes += signature.size
+                    streams[index].recorded_bytes += signature.recorded_size
                     offset += signature.room
                 slabs.used, group = offset, group[len(rows) :]
                 slabs.copy_many(rows, tensors)

@@ -7,12 +7,15 @@ The commit's thread expands them into rows of the index, all at once.
 import struct
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_tap.write.cells import WaitingCells
 from lightning_tap.write.part import PartWriter
 from lightning_tap.write.segments import Step
+from lightning_tap.write.table import Cells, TableFiles
 
 pack_numbers = struct.Struct("3I").pack
 """Packs a call, a repeat and an order. In an entry, the step's serial comes before these, and the
@@ -29,6 +32,8 @@ class StepIndex:
 
     def __init__(self) -> None:
         self.parts: list[PartWriter] = []
+        self.tables: dict[tuple[str, str, str | None], WaitingCells] = {}
+        """By stage, kind and reduction."""
         self._steps = bytearray()
         """The number and the position of each step, from the serial `_first` on."""
         self._latest: Step | None = None
@@ -47,8 +52,8 @@ class StepIndex:
         if self._finished == self._count:
             self._latest = None
 
-    def take(self) -> dict[PartWriter, ExpandRows]:
-        """Take the entries of the finished steps."""
+    def take(self) -> tuple[dict[PartWriter, ExpandRows], dict[TableFiles, Callable[[], Cells]]]:
+        """Take the entries of the finished steps: those of the parts, and those of the tables."""
         size = (self._finished - self._first) * _STEP.size
         steps = np.frombuffer(self._steps[:size], np.int64).reshape(-1, 5)
         first, self._first = self._first, self._finished
@@ -63,7 +68,8 @@ class StepIndex:
                 taken[part] = partial(_index_rows, entries, part.committed_rows, steps, first)
                 part.committed_rows += int(entries[:, 2:].prod(axis=1).sum())
                 part.is_committed = True
-        return taken
+        cells = (waiting.take(steps, first).items() for waiting in self.tables.values())
+        return taken, dict(chain.from_iterable(cells))
 
 
 def _index_rows(

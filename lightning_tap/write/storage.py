@@ -34,6 +34,7 @@ class RunStorage:
             self.make_folders(path.rpartition("/")[0])
             with self.calling():
                 self.store.make_folder(path)
+            self._unsynced.add(path.rpartition("/")[0])  # its entry there is not durable yet
             self._folders.add(path)
 
     def put(self, key: str, content: Bytes) -> None:
@@ -44,13 +45,9 @@ class RunStorage:
             self.store.put(key, content)
         self._unsynced.add(folder)
 
-    def note_new_folder(self, path: str) -> None:
-        """Have the next `sync_folders` make a folder's own entry durable."""
-        self._unsynced.add(path.rpartition("/")[0])
-
     def sync_folders(self) -> None:
-        """Make durable all that was put."""
-        folders, self._unsynced = self._unsynced, set()
+        """Make durable all that was put, and the folders that were made."""
+        folders = [self._unsynced.pop() for _ in range(len(self._unsynced))]  # workers add to it
         if self.store.needs_syncs:
             self.for_each(self._sync_folder, sorted(folders))
 

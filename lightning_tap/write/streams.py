@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from numpy.typing import NDArray
 from lightning_tap.format import index
 from lightning_tap.format.names import Folders, StreamName, part_name
 from lightning_tap.format.parts import PartInfo
+from lightning_tap.format.tables import table_of
 from lightning_tap.write.budget import Budget, Buffer
+from lightning_tap.write.cells import WaitingCells
 from lightning_tap.write.files import RunFiles
 from lightning_tap.write.part import PartWriter
 from lightning_tap.write.segments import Piece, Row, Signature, StreamInfo
 from lightning_tap.write.step_index import StepIndex, pack_numbers
+from lightning_tap.write.table import TableFiles
 from lightning_tap.write.workers import Workers
 
 
@@ -47,6 +51,9 @@ class Streams:
         """Append the record of one row of the log in each of some steps, or one piece of one."""
         record, _, *numbers = row
         signature = record.signature if isinstance(record, Piece) else record
+        if signature.stream.spec.fields:
+            self._cells_of(signature.stream).append(row, records, serials)
+            return
         latest = self._latest.get(signature.stream)
         goes_on = isinstance(record, Piece) and record.start > 0
         if not (latest and latest[0] is signature and (goes_on or latest[1].takes_records)):
@@ -62,8 +69,27 @@ class Streams:
 
     def clear(self) -> None:
         """Let go of the memory."""
-        for part in [*self.steps.parts, *self.dumps.parts]:
-            part.clear()
+        for step_index in (self.steps, self.dumps):
+            for part in step_index.parts:
+                part.clear()
+            step_index.tables.clear()
+
+    def _cells_of(self, stream: StreamInfo) -> WaitingCells:
+        spec, tables = stream.spec, (self.dumps if stream.spec.window else self.steps).tables
+        key = stream.name.stage, stream.name.kind, spec.reduce
+        if key not in tables:
+            tables[key] = WaitingCells(len(spec.fields), partial(self._open_table, stream))
+        return tables[key]
+
+    def _open_table(self, stream: StreamInfo, names: int) -> TableFiles:
+        spec, chunk_bytes = stream.spec, self._budget.largest_chunk
+        name = self._next_name(table_of(stream.name, str(spec.reduce)))
+        info = PartInfo(self._rank, self._attempt, "float32", "", 0, None, spec.reduce, spec.fields)
+        return self._files.open_table(stream.name, name, info, names, chunk_bytes)
+
+    def _next_name(self, stream: StreamName) -> str:
+        self._counts[stream] += 1
+        return part_name(self._rank, self._attempt, self._counts[stream] - 1)
 
     def _part_for(self, signature: Signature) -> PartWriter:
         stream, shape = signature.stream, tuple(signature.shape)
@@ -90,13 +116,11 @@ class Streams:
 
     def _open(self, signature: Signature, folded: int, name: str | None) -> PartWriter:
         stream, spec, shard = signature.stream.name, signature.stream.spec, signature.shard
-        if not name:
-            name = part_name(self._rank, self._attempt, self._counts[stream])
-            self._counts[stream] += 1
+        name = name or self._next_name(stream)
         dtype = None if signature.is_json else signature.dtype.name
-        layout = "shard" if shard else spec.layout
+        layout, group = ("shard", None) if shard else (spec.layout, spec.group)
         info = PartInfo(
-            self._rank, self._attempt, dtype, layout, folded, shard, spec.reduce, spec.fields
+            self._rank, self._attempt, dtype, layout, folded, shard, spec.reduce, spec.fields, group
         )
         elements = math.prod(max(1, length) for length in signature.shape)
         claimed = self._budget.claim_chunk(elements * signature.dtype.itemsize)

@@ -27,9 +27,9 @@ _FEWEST_ROWS, _MOST_ROWS = 8, 1024
 
 def block_shape(names: int, fields: int, max_chunk_bytes: int) -> tuple[int, int]:
     """Choose the rows and the names of a block, for a table that starts with so many names."""
-    width = min(_MOST_NAMES, max(_FEWEST_NAMES, 1 << (names - 1).bit_length()))
-    rows = min(_MOST_ROWS, max(_FEWEST_ROWS, max_chunk_bytes // (width * fields * 4)))
-    return 1 << (rows.bit_length() - 1), width
+    blocks = -(-names // _MOST_NAMES)
+    width = max(_FEWEST_NAMES, -(-names // blocks))
+    return min(_MOST_ROWS, max(_FEWEST_ROWS, max_chunk_bytes // (width * fields * 4))), width
 
 
 class Cells(NamedTuple):

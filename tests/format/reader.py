@@ -184,11 +184,11 @@ class Reader:
                 assert list(array.chunks[:2]) == attributes["block"]
                 chunk = decoded(self._chunk(array, [*place, 0][: array.ndim]))
                 assert expected == crc32c(chunk[: len(chunk) // array.chunks[0] * rows])
-        has_record = table["order"][: entry.records] != -1
+        has_record, labels = table["order"][: entry.records] != -1, table["name"][:]
         for column, (name, _, *facts) in enumerate(contents["names"]):
             steps = index[has_record[:, column], 0]
             assert facts == [len(steps), steps[0], steps[-1]]
-            assert name.startswith(table["name"][column])
+            assert name.startswith(labels[column])
 
     def _check_part(self, path, entry):
         part = self.group[path]

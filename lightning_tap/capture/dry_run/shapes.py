@@ -34,8 +34,10 @@ class ShapeRecorder(RecordSink):
         found = defaultdict(list)
         for _, signatures in self._logs.values():
             for each in signatures:
-                dtype = None if each.is_json else each.dtype.name
-                found[each.stream.name].append(RecordShape(tuple(each.shape), dtype, each.size))
+                shape, dtype = tuple(each.shape), None if each.is_json else each.dtype.name
+                if fields := each.stream.spec.fields:
+                    shape, dtype = (len(fields),), "float32"
+                found[each.stream.name].append(RecordShape(shape, dtype, each.recorded_size))
         return dict(found)
 
     def download(self, numbers: Tensor) -> Download:

@@ -2,7 +2,7 @@
 
 What the first half hands to the second is the record that a stream takes. It is one of these:
 
-- A small tensor itself, in any dtype but float64. Copying it costs training less than any op would,
+- A small tensor itself, which is never float64. Copying it costs training less than any op would,
   and the records of many steps are then summarized together.
 - A float64 vector: the finished row, of a tensor on the host.
 - A float64 matrix: the readings of a tensor on a GPU.
@@ -18,13 +18,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tap.capture.reduce import device, host, tally
+from lightning_tap.tensors.values import PLAIN_TYPES
 
-SMALL = 1 << 16
-"""The most elements of a tensor that is handed over as it is."""
-
-SMALL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool})
-
+_SMALL = 1 << 16  # elements
+_SMALL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool}
 _MOST_RECORDS = 256  # at a time: each takes a table of counts
+
+
+def is_small(value: Any) -> bool:
+    """Say whether a value, if it is dense, is to be handed over as it is."""
+    return (
+        type(value) in PLAIN_TYPES and value.dtype in _SMALL_DTYPES and 0 < value.numel() <= _SMALL
+    )
 
 
 def start_summary(
@@ -50,10 +55,11 @@ def start_summary(
         if is_plain and (reading := device.quick_moments(tensor, scale)) is not None:
             return reading[None]
         return device.full_readings(_pieces(tensor, scale, mask, dtype, device.PIECE), more_zeros)
-    tallies = [
-        host.tallies(how, (values if own is None else values[own]).numpy().reshape(1, -1))[0]
-        for values, own in _pieces(tensor, scale, mask, dtype, host.PIECE)
-    ]
+    tallies = []
+    for values, own in _pieces(tensor, scale, mask, dtype, host.PIECE):
+        # After `.numpy()`, the storage could never be resized again, as FSDP and offloading do.
+        array = np.from_dlpack(values if own is None else values[own])
+        tallies.append(host.tallies(how, array.reshape(1, -1))[0])
     if more_zeros or not tallies:
         tallies.append(tally.of_zeros(how, more_zeros))
     return torch.from_numpy(tally.to_rows(how, np.array([tallies]))[0].astype(np.float64))
