@@ -12,6 +12,8 @@ from lightning_tap._compat import torch_api
 from lightning_tap.capture.layers import Layers
 from lightning_tap.capture.optimizers import Optimization, parameters_of
 from lightning_tap.capture.trigger_values import local_values
+from lightning_tap.tensors import nesting
+from lightning_tap.tensors.values import is_dense
 
 Hyperparameters = list[dict[str, Any]]
 """For each of an optimizer's parameter groups, the values that a scheduler may change."""
@@ -33,6 +35,23 @@ def set_flags(layers: Layers, flags: Mapping[str, bytes]) -> None:
     for (_, parameter), flag in zip(layers.parameters(), flags["requires_grad"], strict=False):
         if parameter.requires_grad != flag:
             parameter.requires_grad_(bool(flag))
+
+
+def memory_orders(batch: Any) -> dict[str, tuple[int, ...]]:
+    """Find a batch's tensors whose axes lie in memory in another order, as with channels_last.
+
+    A record doesn't keep that order, but it decides which kernels run.
+    """
+    tensors = nesting.tensors(batch, everything=True)
+    return {path: x.dim_order() for path, x in tensors if is_dense(x) and not x.is_contiguous()}
+
+
+def set_memory_orders(batch: Any, orders: Mapping[str, tuple[int, ...]]) -> None:
+    """Undo `memory_orders`, in place."""
+    for path, tensor in nesting.tensors(batch, everything=True) if orders else ():
+        if path in orders:
+            like = torch.empty_permuted(tensor.shape, orders[path], dtype=tensor.dtype, device="cpu")
+            tensor.data = like.copy_(tensor)
 
 
 def hyperparameters_of(optimizer: Optimizer) -> Hyperparameters:
@@ -76,7 +95,11 @@ def gradient_norm(optimizer: Optimizer) -> Tensor:
 
 def classes_of(layers: Layers) -> dict[str, str]:
     """Name the class of each layer. The model's own is left out, so that a subclass will do."""
-    return {name: type(module).__name__ for name, module in layers.by_name.items() if name}
+    return {
+        name: (getattr(type(module), "cls_to_become", None) or type(module)).__name__  # if lazy
+        for name, module in layers.by_name.items()
+        if name
+    }
 
 
 def class_names(objects: Iterable[object]) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch.amp import GradScaler
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_tap.capture import conditions, generators
@@ -72,6 +73,7 @@ class Snapshots(Kind):
             "update": self._step.due_count,
             "generators": states,
             **conditions.flags_of(self._layers),
+            "memory_orders": conditions.memory_orders(batch),
             "scheduler_steps": conditions.scheduler_steps(self._watcher.given),
             "hyperparameters": list(map(conditions.hyperparameters_of, self._watcher.optimizers)),
             "updates": [],
@@ -87,6 +89,7 @@ class Snapshots(Kind):
         self._marked_update = step.due_count
         setup = {
             "layers": conditions.classes_of(self._layers),
+            "is_lazy": any(is_lazy(parameter) for _, parameter in self._layers.parameters()),
             "optimizers": conditions.class_names(self._watcher.optimizers),
             "environment": conditions.environment(self._accelerators, self._world_size),
             "trainer": self._watcher.loop.describe(),

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from lightning_tap.capture import generators
+from lightning_tap.capture.layers import Layers
 from lightning_tap.config.arguments import several
 from lightning_tap.config.settings import tap_settings
 from lightning_tap.config.values import plain_word
@@ -93,7 +94,7 @@ def _loop_for(model: Any, objects: Mapping[str, Any]) -> tuple[Callable[..., Non
     from lightning_tap.rerun.lightning_trainer import rerun_module
     from lightning_tap.taps.lightning.plan import package_of
 
-    if not (package := package_of(model)):
+    if not (package := package_of(Layers(model).root)):
         raise ConfigError(
             f"a {type(model).__name__} has no training step: give its Trainer, or write "
             "rerun(model, train_step=f, optimizers=optimizer, ...), where f(batch) trains one step "

@@ -67,6 +67,7 @@ class Rerun(Guide):
         (self.world_size,) = sizes
         self._comparer = checks.Comparer()
         self._conditions: Mapping[str, Any] = {}
+        self._read_last: tuple[int, Mapping[str, Any]] = (-1, {})
         self._load: StateLoad | None = None
         self._has_backup = False
         self._schedulers_follow = True
@@ -87,6 +88,7 @@ class Rerun(Guide):
         """Return this rank's batch of a step, as the model takes it."""
         as_it_was = self._collate is None
         batch = structures.batch(self._reader, number, self.ranks.rank, numpy=as_it_was)
+        conditions.set_memory_orders(batch, self._conditions_of(number).get("memory_orders", {}))
         return self._collate(batch) if self._collate else batch
 
     def _values(self, streams: Iterable[Stream], number: int, rank: int) -> list[Any]:
@@ -96,9 +98,14 @@ class Rerun(Guide):
                 return [stream.tensor(number, rank, call, repeat) for _, call, repeat, *_ in rows]
         return []
 
-    def _hidden(self, name: str) -> list[Any]:
-        streams = self._reader.structures(name, "train")
-        return self._values(streams, self.step.number, self.ranks.rank)
+    def _hidden(self, name: str, number: int) -> list[Any]:
+        return self._values(self._reader.structures(name, "train"), number, self.ranks.rank)
+
+    def _conditions_of(self, number: int) -> Mapping[str, Any]:
+        """Return a step's conditions, or none if the run is from a release that kept none."""
+        if self._read_last[0] != number:
+            self._read_last = number, next(iter(self._hidden(CONDITIONS, number)), {})
+        return self._read_last[1]
 
     # The start
 
@@ -157,7 +164,7 @@ class Rerun(Guide):
 
     def _read(self, step: Step) -> None:
         self.step, self._losses, self._norms, self._load = step, [], [], None
-        self._conditions = next(iter(self._hidden(CONDITIONS)), {})
+        self._conditions = self._conditions_of(step.number)
         self._update = self._conditions.get("update", step.position.global_step)
         if not step.has_snapshot:
             return
@@ -175,9 +182,11 @@ class Rerun(Guide):
         )
         if self._load.cast:
             raise NotRecordedError(self._load.cast)
-        self._snapshot_step = step.number
+        self._snapshot_step, setup = step.number, self.setup(step)
+        if setup.get("is_lazy"):
+            self._load.leave_lazy_layers()
         here = conditions.environment(self._accelerators, self.world_size)
-        self.why_not_exact = checks.why_not_exact(self.setup(step).get("environment"), here)
+        self.why_not_exact = checks.why_not_exact(setup.get("environment"), here)
 
     def load_snapshot(self) -> None:
         """Load this step's snapshot, if it has one."""
@@ -252,7 +261,7 @@ class Rerun(Guide):
         if losses := self.stored_losses():
             found += self._comparer.differences(checks.LOSS, self._losses, losses)
         if self._conditions:
-            norms = list(map(_number, self._hidden(GRAD_NORM)))
+            norms = list(map(_number, self._hidden(GRAD_NORM, self.step.number)))
             found += self._comparer.differences(checks.GRADIENT_NORM, self._norms, norms)
         return found
 

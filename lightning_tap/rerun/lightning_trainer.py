@@ -19,6 +19,7 @@ from lightning_tap._compat import lightning_loop
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.conditions import determinism
+from lightning_tap.capture.layers import Layers
 from lightning_tap.config.arguments import several
 from lightning_tap.errors import ConfigError
 from lightning_tap.rerun.guide import Rerun
@@ -53,7 +54,7 @@ def rerun_module(
             undo.push(
                 lambda: torch.use_deterministic_algorithms(bool(was), warn_only=was == "warn")
             )
-            fit = _Fit(rerun, model, tap)
+            fit = _Fit(rerun, Layers(model).root, tap)
             own = package.callbacks.LambdaCallback(
                 on_fit_start=fit.on_fit_start, on_train_epoch_start=fit.on_train_epoch_start
             )
@@ -102,10 +103,12 @@ class _Fit:
             patch_method(undo, owner, name, lambda *args, **kwargs: None)
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
-        """Keep schedulers from asking for validation's metrics. Their rates are recorded."""
+        """Adjust what is known only once the model has made its schedulers and callbacks."""
         for config in trainer.lr_scheduler_configs:
-            if config.reduce_on_plateau:
+            if config.reduce_on_plateau:  # it would ask for validation's metrics
                 config.frequency = sys.maxsize
+        if any(hasattr(each, "get_accumulate_grad_batches") for each in trainer.callbacks):
+            trainer.accumulate_grad_batches = 1  # GradientAccumulationScheduler insists on that
 
     def on_train_epoch_start(self, trainer: Any, model: Any) -> None:
         """Jump to the epoch of the next step, before any other hook looks."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lightning_tap._compat.containers import state_metadata, with_metadata
 from lightning_tap.capture.optimizers import parameters_of
@@ -116,7 +117,7 @@ class StateLoad:
         tensors = {
             name: (own[key], state[name])
             for key, name in names.items()
-            if isinstance(own[key], Tensor) and not nn.parameter.is_lazy(own[key])
+            if isinstance(own[key], Tensor) and not is_lazy(own[key])
         }
         for name, (ours, recorded) in tensors.items():
             if ours.shape != recorded.shape:
@@ -194,6 +195,12 @@ class StateLoad:
         plain = {k: v.item() if isinstance(v, Tensor) else v for k, v in state.items()}
         self.loads.append((scaler, plain))
 
+    def leave_lazy_layers(self) -> None:
+        """Let lazy layers make their own weights, and so draw the random numbers that they drew."""
+        for target, state in self.loads:
+            if isinstance(target, nn.Module):
+                state.update({k: v for k, v in target.state_dict().items() if is_lazy(v)})
+
     def backup(self) -> "StateLoad":
         """Return the load that would undo this one, and any training that follows it."""
         loads = []
@@ -236,7 +243,7 @@ def _copy_unless_kept(own: Any, loaded: Any) -> Any:
     """Copy an entry of a state_dict, to the host if possible. Frozen weights need no copy."""
     if not isinstance(own, Tensor):
         return copy.deepcopy(own)
-    if nn.parameter.is_lazy(own):  # it has no values to lose
+    if is_lazy(own):  # it has no values to lose
         return loaded
     if type(own) is not Tensor:
         return own.clone()

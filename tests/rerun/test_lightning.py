@@ -9,7 +9,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
@@ -219,6 +219,37 @@ def test_hooks_and_callbacks_that_change_batches_and_weights(path):
     with pytest.raises(TapError, match="at step 4: its loss is .* a callback"):
         run.rerun(Augmenting(), range(3, 8), path="wrong.zarr", layers="head")
     assert not Path("wrong.zarr").exists()
+
+
+def test_a_schedule_of_accumulation(path):
+    schedule = GradientAccumulationScheduler({0: 2, 1: 3})
+    run = record(path, source := Noisy(), schedule, max_epochs=2)
+    assert_rerun(run, source.seen, Noisy(), range(3, 9), callbacks=schedule)
+
+
+class Convolution(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.LazyConv2d(16, 3), nn.BatchNorm2d(16), nn.Dropout())
+        self.outputs = []
+
+    def training_step(self, images):
+        self.outputs.append(self.net(images))
+        return self.outputs[-1].relu().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def test_lazy_layers_and_channels_last(path):
+    def stack(images):
+        return torch.stack(images).to(memory_format=torch.channels_last)
+
+    loader = DataLoader(torch.randn(20, 8, 12, 12), 4, collate_fn=stack)
+    run = record(path, source := Convolution(), loader=loader, max_epochs=1)
+    for step in (2, 4):
+        detail = run.rerun(Convolution(), step, f"{step}.zarr", layers="net")
+        assert_same(detail["train/output/net"].tensor(step), source.outputs[step])
 
 
 @dataclasses.dataclass
