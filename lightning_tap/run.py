@@ -334,7 +334,10 @@ class Run:
             TapError: A step differs from the recorded one. The new run is then deleted.
 
         Examples:
-            >>> detail = run.rerun(model, range(2, 4), "detail.zarr", layers="**")
+            >>> tap = ActivationTap("new.zarr", snapshot_every=2)
+            >>> lightning.Trainer(max_steps=5, callbacks=[tap]).fit(model, loader)
+            >>> run, fresh = open_run("new.zarr"), type(model)()
+            >>> detail = run.rerun(fresh, steps=range(3, 5), path="detail.zarr", layers="blocks.*")
         """
         require_torch("rerun")
         from lightning_tap.rerun.entry import rerun

@@ -50,7 +50,9 @@ def set_memory_orders(batch: Any, orders: Mapping[str, tuple[int, ...]]) -> None
     """Undo `memory_orders`, in place."""
     for path, tensor in nesting.tensors(batch, everything=True) if orders else ():
         if path in orders:
-            like = torch.empty_permuted(tensor.shape, orders[path], dtype=tensor.dtype, device="cpu")
+            like = torch.empty_permuted(
+                tensor.shape, orders[path], dtype=tensor.dtype, device="cpu"
+            )
             tensor.data = like.copy_(tensor)
 
 

@@ -29,7 +29,7 @@ def get_states(accelerators: Iterable[torch.device]) -> dict[str, Any]:
     for device in accelerators:
         of_torch[str(device)] = torch.get_device_module(device).get_rng_state(device)
     return {
-        "torch": {name: state.numpy().tobytes() for name, state in of_torch.items()},
+        "torch": {name: state.cpu().numpy().tobytes() for name, state in of_torch.items()},
         "python": (version, array("I", words).tobytes(), gaussian),
         "numpy": numpy,
     }

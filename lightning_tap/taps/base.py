@@ -1,7 +1,9 @@
 """The base class of `ActivationTap`, `TapCallback` and `Recorder`."""
 
 from collections.abc import Mapping
+from threading import get_ident
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.data import get_worker_info
@@ -16,7 +18,7 @@ from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
 from lightning_tap.capture.snapshots import Guide
 from lightning_tap.config.settings import tap_settings
-from lightning_tap.errors import warn
+from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.attempts import SUPERSEDED_STAGES
 from lightning_tap.store import resolve_path
 from lightning_tap.taps.plan import DryRun
@@ -24,6 +26,9 @@ from lightning_tap.taps.recording import Recording
 from lightning_tap.taps.writing import WritesRun
 from lightning_tap.write.lineage import ResumeInfo, new_run_id
 from lightning_tap.write.ranks import Ranks
+
+_open_taps: "WeakKeyDictionary[BaseTap, int]" = WeakKeyDictionary()
+"""Those that record now, with their threads. The user's own must not see a rerun's steps."""
 
 
 class BaseTap(WritesRun):
@@ -74,6 +79,9 @@ class BaseTap(WritesRun):
             compiled.trace_save(self._handle, name, value, grad)
         elif self._dry_run and self._dry_run.session:
             self._dry_run.session.save(name, value, grad)
+        elif rerun := _rerun_under_way():  # the model calls the tap that it was trained with
+            if rerun._recording and rerun._guide and rerun._guide.next_step()[2]:
+                rerun._recording.session.save(name, value, grad)
         elif session := self._session_for(f"save({name!r})"):
             session.save(name, value, grad)
 
@@ -108,7 +116,7 @@ class BaseTap(WritesRun):
 
     def _is_paused(self) -> bool:
         """Say whether the model is running steps that are not meant to be recorded."""
-        return self._dry_run is not None
+        return self._dry_run is not None or _rerun_under_way() not in (None, self)
 
     def _on_no_step(self, call: str) -> None:
         """Deal with a call that has no step to belong to."""
@@ -155,12 +163,14 @@ class BaseTap(WritesRun):
         )
         path = self._run_path(progress, ranks)
         if self._guide:
+            _refuse_if_recorded(rule_set.layers.root)
             loop = self._guide.take_over(loop, rule_set.layers, ranks)
         recording = Recording(
             path, self._settings, rule_set, loop, ranks, progress, resume, log, self._guide
         )
         try:
             self._recording, self._writer, self._progress = recording, recording.writer, progress
+            _open_taps[self] = get_ident()
             recording.open()
             self._handle = recording.session.save_handle
         except BaseException:
@@ -176,3 +186,19 @@ class BaseTap(WritesRun):
             finally:
                 self._recording, self._handle, self._in_loop = None, None, False
                 self._warned = set()
+                _open_taps.pop(self, None)
+
+
+def _rerun_under_way() -> BaseTap | None:
+    return next(
+        (tap for tap, at in [*_open_taps.items()] if tap._guide and at == get_ident()), None
+    )
+
+
+def _refuse_if_recorded(model: torch.nn.Module) -> None:
+    for tap in [*_open_taps]:
+        if tap._recording and tap._recording.rule_set.layers.root is model:
+            raise ConfigError(
+                f"this model is being recorded to {tap._progress.path}, which would get the "
+                "rerun's steps too: give rerun a new model, or wait until that recording has ended"
+            )

@@ -71,6 +71,34 @@ def test_it_trains_only_from_the_nearest_snapshots(path):
     assert len(job.outputs) == len([0, 1, 7, 8])
 
 
+def test_a_recorder_that_is_still_open_sees_nothing_of_a_rerun(path):
+    def step_of(job):
+        def step(batch, batch_idx):
+            recorder.loss(loss := job.step(batch, batch_idx))
+            recorder.save("doubled", 2 * loss)
+            return loss
+
+        return step
+
+    def rerun(job):
+        options = {"record": "loss", "train_step": step_of(job), **job.objects}
+        return open_run(path).rerun(job.model, 2, "detail.zarr", **options)
+
+    job = Job()
+    with Recorder(job.model, path, snapshot_every=9, **job.objects) as recorder:
+        for batch_idx, batch in enumerate(models.loader(16)):
+            with recorder.step(batch, batch_idx=batch_idx):
+                step_of(job)(batch, batch_idx)
+        recorder.flush()
+        with pytest.raises(ConfigError, match="being recorded to .* give rerun a new model"):
+            rerun(job)
+        detail = rerun(Job())
+    run = open_run(path)
+    assert len(run["train/custom/doubled"]) == len(run["train/loss/loss"]) == 4
+    assert detail["train/custom/doubled"].steps == [2]
+    assert_same(detail["train/custom/doubled"].tensor(2), run["train/custom/doubled"].tensor(2))
+
+
 def test_mistakes(path):
     run, job = Job().train(path), Job()
 

@@ -1,5 +1,6 @@
 """A run of two ranks reruns under two ranks, with DDP and with FSDP2."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -92,10 +93,26 @@ def in_a_loop(rank, wrap):
         assert_same(detail["train/output/head"].tensor(number, rank), outputs[number])
 
 
+def under_transformers(rank):
+    from lightning_tap.huggingface import TapCallback
+    from tests.support.huggingface import Accounting, texts
+
+    def trainer(*taps):
+        return Accounting(*taps, data=texts(20), gradient_accumulation_steps=2, num_train_epochs=2)
+
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    (source := trainer(TapCallback("hf.zarr", snapshot_every=2))).train()
+    detail = open_run("hf.zarr").rerun(trainer(), STEPS, path="hf-detail.zarr", layers="lm_head")
+    for step in STEPS:
+        expected = source.seen["train/logits"][step]
+        assert_same(detail["train/output/lm_head"].tensor(step, rank), expected)
+
+
 def work(rank):
     under_lightning(rank)
     in_a_loop(rank, nn.parallel.DistributedDataParallel)
     in_a_loop(rank, fully_shard)
+    under_transformers(rank)
 
 
 @pytest.mark.slow
