@@ -13,7 +13,7 @@ from lightning_tap._compat.patching import never_compiled
 from lightning_tap._compat.torch_api import backward_pass_id
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.calls import Calls, Site, next_node_number
-from lightning_tap.capture.coverage import Coverage
+from lightning_tap.capture.coverage import NO_GRADIENT, NO_GRAPH, Coverage
 from lightning_tap.capture.gradients import GradientWatcher, can_have_gradient
 from lightning_tap.capture.graphs import is_older_than
 from lightning_tap.capture.kind import Kind, Step
@@ -32,8 +32,6 @@ _SAVED_LAYER = "."
 _GRADIENTS = ("input_grad", "output_grad")
 
 _NOT_REACHED = "no backward pass reached the tensor in its step"
-_NO_GRADIENT = "the tensor did not require a gradient"
-_NO_GRAPH = "the layer ran under no_grad, and no backward pass in its step ran it again"
 _LATE = (
     "A backward pass reached tensors of an earlier step or another thread, and those gradients are "
     "not recorded: run each forward pass and its backward pass in one step, on its thread"
@@ -131,7 +129,7 @@ class Activations(Kind):
                 if is_recompute:  # A second backward pass runs the call once more.
                     torch_api.after_backward(partial(self._watched.discard, key))
             elif site is None:
-                reason = _NO_GRADIENT if torch.is_grad_enabled() else _NO_GRAPH
+                reason = NO_GRADIENT if torch.is_grad_enabled() else NO_GRAPH
                 self._coverage.note_skip_reason(route.name, reason)
         return call
 

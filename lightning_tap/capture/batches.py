@@ -1,13 +1,23 @@
-"""The kinds `batch` and `loss`: what a step is given, and what it returns."""
+"""The kinds `batch` and `loss`: what a step is given, with its masks, and what it returns."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.kind import Kind, Step
+from lightning_tap.capture.readable import readable
+from lightning_tap.capture.reduce.apply import dense_shape
 from lightning_tap.capture.router import StreamRouter
-from lightning_tap.capture.rules import NO_RULES
-from lightning_tap.tensors import nesting, values
+from lightning_tap.capture.rules import NO_RULES, ResolvedRule
+from lightning_tap.errors import ConfigError
+from lightning_tap.format.masks import MASK_PREFIX, is_attention_mask
+from lightning_tap.format.names import STRUCTURE
+from lightning_tap.tensors import nesting, values, wrappers
 
 
 class Batches(Kind):
@@ -49,6 +59,85 @@ class Batches(Kind):
                 coverage.note_skip_reason(router.name("batch", path), reason)
             if picked:
                 router.record_structure("batch", rules, nest.rebuild(references))
+
+
+class MaskRecorder(Kind):
+    """Takes the masks that the layers' rules name out of each batch, and stores them."""
+
+    def __init__(
+        self, rules: Sequence[ResolvedRule], router: StreamRouter, coverage: Coverage
+    ) -> None:
+        self._rules, self._router, self._coverage, self._due = rules, router, coverage, NO_RULES
+        self._checked_stages: set[str] = set()
+        self._found_paths: set[str] = set()
+
+    def begin_step(self, step: Step) -> None:
+        self._due = step.rules
+        self._router.masks.use({})
+
+    def on_inputs(self, inputs: Any, has_same_rows: bool) -> None:
+        """Record the masks, as the model gets them.
+
+        Raises:
+            ConfigError: The first batch that should have a mask lacks it.
+        """
+        router, masks = self._router, {}
+        if router.stage not in self._checked_stages:
+            self._checked_stages.add(router.stage)
+            self._check_first(_leaves(inputs))
+        due = (rule.settings for rule in self._rules if rule in self._due.rules)
+        paths = dict.fromkeys(rule.mask for rule in due if rule.mask)
+        leaves = _leaves(inputs) if paths else {}
+        for path in paths:
+            with router.device_errors():
+                if (mask := _as_mask(leaves.get(path))) is not None:
+                    masks[path] = mask
+                    router.route(STRUCTURE, MASK_PREFIX + path, None).record(mask)
+        router.masks.use(masks)
+
+    def report(self) -> None:
+        self._router.masks.report()
+
+    def _check_first(self, leaves: dict[str, Any]) -> None:
+        """Check a stage's first batch, whether or not the rules are due."""
+        rules = [rule.settings for rule in self._rules if self._router.stage in rule.stages]
+        for path in dict.fromkeys(rule.mask for rule in rules if rule.mask):
+            if _as_mask(leaves.get(path)) is not None:
+                self._found_paths.add(path)
+            elif path not in self._found_paths:  # else ending the job would do more harm
+                raise ConfigError(f"mask={path!r}: {_why_no_mask(leaves, path)}")
+        hows = (rule.reduce for rule in rules if not rule.mask)
+        unmasked = dict.fromkeys(how.text for how in hows if how and not how.function)
+        if unmasked and (path := next(filter(is_attention_mask, leaves), None)):
+            self._coverage.remark(
+                f"reduce: {', '.join(unmasked)} ignores the batch's {path}, so padding counts. To "
+                f"leave it out, add mask: {path} to the rule"
+            )
+
+
+def _leaves(batch: Any) -> dict[str, Any]:
+    return {} if batch is None else {path or "0": leaf for path, leaf in nesting.leaves(batch)}
+
+
+def _as_mask(value: Any) -> Tensor | None:
+    """Return where a value is nonzero, as a tensor of its own, if it is an array of numbers."""
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
+        return torch.from_numpy(value != 0)
+    try:
+        return wrappers.plain(readable(value)) != 0 if dense_shape(value) else None
+    except values.UnstorableError:  # as while a CUDA graph is captured, when nothing is recorded
+        return None
+
+
+def _why_no_mask(leaves: dict[str, Any], path: str) -> str:
+    if not leaves:
+        return "the step has no batch: write recorder.step(batch)"
+    if path not in leaves:
+        return f"the batch has no such path: write one of {list(leaves)}"
+    return (
+        f"that is a {type(leaves[path]).__name__}: give a dense tensor with at least one axis, "
+        "which is nonzero where a position is real"
+    )
 
 
 class Losses(Kind):

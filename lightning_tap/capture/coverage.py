@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 from torch import nn
 
@@ -34,6 +35,7 @@ _REASONS = {
     "custom": "save() was not called in a due step",
 }
 NO_GRADIENT = "the tensor did not require a gradient"
+NO_GRAPH = "the layer ran under no_grad, and no backward pass in its step ran it again"
 _IDLE = "the layer was never called, or its tensor needed no gradient, as in a frozen layer"
 _NEVER_CALLED = (
     "the layer was never called in a due step. Hooks see layer(x), but not layer.forward(x) or a "
@@ -98,9 +100,7 @@ class Coverage:
         idle: dict[str, None] = {}
         for name, reason, is_named in self._expected(stages, resumed):
             if name not in recorded:
-                if name in self._skip_reasons:
-                    reason = self._skip_reasons[name] + self._attention_hint(name)
-                is_idle = reason in (_NEVER_CALLED, NO_GRADIENT) and not is_named
+                is_idle = reason in (_NEVER_CALLED, NO_GRADIENT, NO_GRAPH) and not is_named
                 (idle if is_idle else by_reason[reason])[str(name)] = None
         if idle:
             more = f", nor of {len(idle) - 1} more that a pattern selected" * (len(idle) > 1)
@@ -140,10 +140,17 @@ class Coverage:
                     reason = general or self._likeliest_reason(rule, kind)
                     for name in self._names(rule, kind):
                         is_named = name.partition("@")[0] in rule.selection.patterns
-                        yield StreamName(stage, kind, name), reason, is_named
+                        stream = StreamName(stage, kind, name)
+                        yield stream, self._noted_reason(stream, rule.suffix) or reason, is_named
         for skipped in self._skip_reasons:
             if skipped.kind == "custom_grad":
-                yield skipped, "", True
+                yield skipped, self._noted_reason(skipped, ""), True
+
+    def _noted_reason(self, name: StreamName, suffix: str) -> str:
+        """Return why a stream got no record, if that was noted for it or for its reduction."""
+        reduced = replace(name, name=name.name + suffix)
+        reason = self._skip_reasons.get(reduced) or self._skip_reasons.get(name)
+        return reason + self._attention_hint(name) if reason else ""
 
     def _likeliest_reason(self, rule: ResolvedRule, kind: str) -> str:
         if kind in PARAMETER_KINDS and (parameters := self._parameters(rule)):

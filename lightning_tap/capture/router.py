@@ -12,11 +12,12 @@ from lightning_tap._compat import torch_api
 from lightning_tap.capture.autocast import FingerprintSources
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
+from lightning_tap.capture.masks import Masks
 from lightning_tap.capture.reduce.apply import reduce, summarize
 from lightning_tap.capture.reduce.summaries import finish_summaries, is_small
 from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.reductions import Reduction
-from lightning_tap.config.settings import PARAMETER_KINDS, Rule
+from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning
 from lightning_tap.format.names import IN_WINDOW, STRUCTURE, StreamName
 from lightning_tap.format.summary_fields import SUMMARY_FIELDS
@@ -43,7 +44,7 @@ class Route:
     """The way into one stream: applies its rule, and turns what can't be stored into a warning."""
 
     __slots__ = (
-        *("_coverage", "_fingerprints", "_logs", "_settings", "_sink"),
+        *("_coverage", "_fingerprints", "_logs", "_masks", "_settings", "_sink"),
         *("append", "is_direct", "name", "rule", "stream"),
     )
 
@@ -53,6 +54,7 @@ class Route:
         coverage: Coverage,
         logs: LogQueue,
         fingerprints: FingerprintSources,
+        masks: Masks,
         name: StreamName,
         rule: ResolvedRule | None,
     ) -> None:
@@ -66,6 +68,7 @@ class Route:
         self._sink, self._coverage = sink, coverage
         self._logs, self._fingerprints = logs, fingerprints
         self._settings = rule.settings if rule else _NO_SETTINGS
+        self._masks = masks if self._settings.mask and name.kind in ACTIVATION_KINDS else None
 
     def record(
         self, value: Any, call: int = 0, repeat: int = 0, scale: Tensor | None = None
@@ -99,22 +102,33 @@ class Route:
             # Selective checkpointing and FLOP counters must not see our ops as the model's.
             with torch_api.disable_dispatch_modes():
                 return self._convert_and_append(value, call, repeat, scale)
+        if not self._masks:
+            return self._reduce_and_append(value, call, repeat, scale, None)
+        with self._masks.kept.in_use():
+            mask = self._masks.of(self.name, self._settings, value)
+            return self._reduce_and_append(value, call, repeat, scale, mask)
+
+    def _reduce_and_append(
+        self, value: Any, call: int, repeat: int, scale: Tensor | None, mask: Tensor | None
+    ) -> bool:
         stream, how = self.stream or self._open(value), self._settings.reduce
         axis, is_logged = self._batch_axis(stream), self._settings.log
+        if axis and mask is not None and how and (how.is_summary or how.is_fingerprint):
+            value, axis = _batch_first(value, axis), 0
         if how and how.is_summary:
-            if not is_logged and self._append_if_small(value, call, repeat, scale):
+            if not is_logged and mask is None and self._append_if_small(value, call, repeat, scale):
                 return True
-            value, scale, axis = summarize(how, value, scale), None, 0
+            value, scale, axis = summarize(how, value, scale, mask), None, 0
             if is_logged:
                 self._logs.add_summary(stream, value, call, repeat)
         elif how:
             if how.is_fingerprint:
                 source, batch_axis, axis = value, axis if stream.spec.row_axes else None, 0
-                value, scale = reduce(how, source, scale, batch_axis)
+                value, scale = reduce(how, source, scale, batch_axis, mask)
                 self._fingerprints.note(str(self.name), source, value)
             else:
-                axis = _axis_after(how, value, axis)
-                value, scale = reduce(how, value, scale)
+                batch_axis, axis = axis, _axis_after(how, value, axis)
+                value, scale = reduce(how, value, scale, batch_axis, mask)
             if is_logged and not self._logs.add_value(self.name, value, call, repeat, scale):
                 self._coverage.warn_once(self.name, _NOT_LOGGED)
         if axis:
@@ -134,9 +148,9 @@ class Route:
         stream = self._sink.stream(self.name, _spec(self.name.kind, self._settings, value))
         self.stream = stream
         self._coverage.note_stream(stream, self.rule)
-        if not (self._settings.reduce or self._batch_axis(stream)):
+        if not (self._settings.reduce or self._masks or self._batch_axis(stream)):
             self.append, self.is_direct = stream.append, True
-        elif stream.spec.summarize and not self._settings.log:
+        elif stream.spec.summarize and not (self._settings.log or self._masks):
             self.append = self._append_if_small
         return stream
 
@@ -156,7 +170,7 @@ class StreamRouter:
         """The stage of the latest step; empty before the first."""
         self._sink, self._coverage = sink, coverage
         self._logs = logs
-        self._fingerprints = FingerprintSources(sink)
+        self._fingerprints, self.masks = FingerprintSources(sink), Masks(sink, coverage)
         self._routes: dict[tuple[str, str, str, bool, bool], Route] = {}
 
     def name(self, kind: str, name: str) -> StreamName:
@@ -172,7 +186,7 @@ class StreamRouter:
         settings = rule.settings if rule else _NO_SETTINGS
         key = (self.stage, kind, name, bool(settings.window), settings.log)
         if key not in self._routes:
-            shared = self._sink, self._coverage, self._logs, self._fingerprints
+            shared = self._sink, self._coverage, self._logs, self._fingerprints, self.masks
             self._routes.setdefault(key, Route(*shared, self.name(kind, name), rule))
         return self._routes[key]
 

@@ -83,6 +83,8 @@ class ResolvedRule:
             words.append("trainable parameters only")
         if settings.reduce:
             words.append(f"reduced by {settings.reduce.text}")
+        if settings.mask and self.hooked:
+            words.append(f"without the padding of {settings.mask}")
         if settings.log:
             words.append("logged")
         if settings.dtype:
@@ -334,6 +336,8 @@ class RuleSet:
             keys = ["reduce", "dtype", "window"] if ours and theirs else ["reduce", "dtype"]
             if kind not in (*PARAMETER_KINDS, "loss", "rng"):
                 keys += ["row_axes", "batch_axis"]
+            if kind in ACTIVATION_KINDS:
+                keys.append("mask")
             for key in keys:
                 values = getattr(one.settings, key), getattr(other.settings, key)
                 if values[0] == values[1]:

@@ -11,7 +11,7 @@ from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import compiled, graphs, hooks, probe
 from lightning_tap.capture.activations import SAVED, SAVED_WITH_GRADIENT, Activations
 from lightning_tap.capture.autocast import PrecisionWatcher
-from lightning_tap.capture.batches import Batches, Losses
+from lightning_tap.capture.batches import Batches, Losses, MaskRecorder
 from lightning_tap.capture.counting import UpdateCounter
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.kind import Kind, Step
@@ -29,7 +29,7 @@ from lightning_tap.capture.states import States
 from lightning_tap.capture.trigger_values import TriggerValues
 from lightning_tap.capture.units import unit_candidates
 from lightning_tap.capture.updates import Updates
-from lightning_tap.config.settings import PARAMETER_KINDS, TapSettings
+from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, TapSettings
 from lightning_tap.config.values import PROBE
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import UNKNOWN, Position
@@ -103,6 +103,9 @@ class Session:
             kinds.append(SampleNorms(layers, rules, ids, router, sink, scale))
         if "batch" in used:
             kinds.append(Batches(router, self.coverage))
+        of_layers = [r for r in self.used.rules if set(r.settings.record) & set(ACTIVATION_KINDS)]
+        if any(rule.settings.mask or rule.settings.reduce for rule in of_layers):
+            kinds.append(MaskRecorder(of_layers, router, self.coverage))
         if "loss" in used:
             kinds.append(Losses(router))
         if used.keys() & {*PARAMETER_KINDS, "rng"}:

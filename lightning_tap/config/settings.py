@@ -65,6 +65,7 @@ class Rule(_Settings):
     ranks: values.Counts | None = None
     row_axes: values.Count = 1
     batch_axis: values.Whole = 0
+    mask: values.Name | None = None
     dtype: values.Cast | None = None
     reduce: Reduce | None = None
     log: bool = False

@@ -53,6 +53,7 @@ class TrainerTap(BaseTap):
         ranks: int | list[int] | None = None,
         row_axes: int | None = None,
         batch_axis: int | None = None,
+        mask: str | int | None = None,
         dtype: CastName | str | None = None,
         reduce: _Reduction | list[_Reduction] | None = None,
         log: bool | None = None,

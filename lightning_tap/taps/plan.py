@@ -68,7 +68,8 @@ class DryRun:
             finally:
                 if self.session:
                     self.session.close(failed)
-        return [str(each.message) for each in caught if issubclass(each.category, TapWarning)]
+        notes = (str(each.message) for each in caught if issubclass(each.category, TapWarning))
+        return list(dict.fromkeys(notes))
 
     def _start(self, model: Any) -> DryRunSession:
         if not self.session:

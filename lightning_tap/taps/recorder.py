@@ -110,6 +110,7 @@ class Recorder(BaseTap, ClosedByUser):
         ranks: int | Sequence[int] | None = None,
         row_axes: int | None = None,
         batch_axis: int | None = None,
+        mask: str | int | None = None,
         dtype: CastName | torch.dtype | None = None,
         reduce: _Reduction | Sequence[_Reduction] | None = None,
         window: Mapping[str, Any] | None = None,

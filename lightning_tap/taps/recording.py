@@ -71,6 +71,7 @@ class Recording:
             compiled.forget_graphs()
         if writer.verbose:
             self._print_start()
+            self.session.coverage.remark = lambda text: _print([f"lightning-tap: {text}"])
         self._opened_at = time.monotonic()
 
     def log(self, metrics: dict[str, float], step: int) -> None:

@@ -19,7 +19,7 @@ from lightning_tap.capture.rules import RuleSet
 from lightning_tap.capture.session import Session
 from lightning_tap.config.settings import Rule, TapSettings
 from lightning_tap.config.values import LOOP_STAGES, PROBE, STAGES
-from lightning_tap.errors import ConfigError
+from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import Position
 from lightning_tap.tensors import nesting
 
@@ -53,6 +53,7 @@ class DryRunSession:
     def attach(self) -> None:
         """Hook the model."""
         for session in self.sessions:
+            session.coverage.remark = warn  # A plan shows the warnings as its notes.
             session.attach()
 
     def begin_step(self, stage: str, batch: Any) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_tap.capture.readable import readable
+from lightning_tap.capture.reduce import masked
 from lightning_tap.capture.reduce.fingerprint import fingerprint
 from lightning_tap.capture.reduce.summaries import start_summary
 from lightning_tap.config.reductions import Reduction
@@ -15,7 +16,7 @@ from lightning_tap.tensors.dtensor import is_sharded
 from lightning_tap.tensors.values import UnstorableError
 from lightning_tap.tensors.wrappers import plain
 
-_KEEP_DTYPE = {"min": torch.amin, "max": torch.amax}
+_KEEP_DTYPE: dict[str, Callable[..., Tensor]] = {"min": torch.amin, "max": torch.amax}
 _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
     "mean": torch.mean,
     "sum": torch.sum,
@@ -25,12 +26,17 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
 
 
 def reduce(
-    how: Reduction, value: Any, scale: Tensor | None, batch_axis: int | None = 0
+    how: Reduction,
+    value: Any,
+    scale: Tensor | None,
+    batch_axis: int | None = 0,
+    mask: Tensor | None = None,
 ) -> tuple[Any, Tensor | None]:
     """Return the reduced value, and the loss scale that its copy has yet to take out.
 
-    Only a fingerprint uses `batch_axis`, which is None for a tensor that has no samples. For
-    `stats` and `moments`, call `summarize`.
+    `batch_axis` is None for a tensor that has no samples. `mask` has the shape of the leading axes,
+    with the batch axis first, where a fingerprint also needs it in the tensor. A function of the
+    user's is given the padding too. For `stats` and `moments`, call `summarize`.
     """
     tensor = _local_tensor(value, how)
     with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
@@ -38,9 +44,15 @@ def reduce(
             return _call(how.function, tensor, scale), None
         if tensor.is_nested or tensor.layout is not torch.strided:
             raise UnstorableError(f"{how.text} needs a dense tensor: write reduce: stats")
+        if mask is not None and _is_float8(tensor):
+            tensor = tensor.float()
+        if how.is_fingerprint and mask is not None:
+            tensor = masked.packed(tensor, mask, has_samples=batch_axis is not None)
         if how.is_fingerprint:
             return fingerprint(tensor, batch_axis), scale
-        return _along_axes(how, tensor, scale)
+        if mask is not None:
+            mask = masked.spread(mask, tensor.ndim, batch_axis or 0)
+        return _along_axes(how, tensor, scale, mask)
 
 
 def summarize(
@@ -55,6 +67,14 @@ def summarize(
         return start_summary(how.text, tensor, scale, mask)
     values = tensor.to_sparse_coo().coalesce().values()  # A row that was hit twice counts once.
     return start_summary(how.text, values, scale, more_zeros=tensor.numel() - values.numel())
+
+
+def dense_shape(value: Any) -> tuple[int, ...]:
+    """Return the shape of this rank's piece of a dense tensor, and () for any other value."""
+    if not isinstance(value, Tensor) or value.is_nested or value.layout is not torch.strided:
+        return ()
+    tensor: Any = plain(value)
+    return tuple((tensor.detach().to_local() if hasattr(tensor, "placements") else tensor).shape)
 
 
 def _local_tensor(value: Any, how: Reduction) -> Tensor:
@@ -75,18 +95,26 @@ def _local_tensor(value: Any, how: Reduction) -> Tensor:
     return plain(readable(tensor.detach().to_local()))
 
 
-def _along_axes(how: Reduction, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _along_axes(
+    how: Reduction, x: Tensor, scale: Tensor | None, real: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     for axis in how.axes or ():
         if not -x.ndim <= axis < x.ndim:
             raise UnstorableError(
                 f"{how.text} names axis {axis}, but its shape is {tuple(x.shape)}"
             )
     axes = how.axes or tuple(range(x.ndim))
+    if how.index is not None and real is not None:
+        return masked.indexed(x, real, axes[0] % x.ndim, how.index), scale
     if how.index is not None:
         return x[(*[slice(None)] * (axes[0] % x.ndim), how.index)], scale
     if how.name in _KEEP_DTYPE:
-        return _KEEP_DTYPE[how.name](x.float() if _is_float8(x) else x, axes), scale
-    return _IN_FLOAT[how.name](_unscaled(x, scale), axes), None
+        x = x.float() if _is_float8(x) else x
+    else:
+        x, scale = _unscaled(x, scale), None
+    if real is not None:
+        return masked.along_axes(how.name, x, real, axes), scale
+    return (_KEEP_DTYPE | _IN_FLOAT)[how.name](x, axes), scale
 
 
 def _call(function: Callable[[Any], Any], tensor: Tensor, scale: Tensor | None) -> Any:

@@ -60,6 +60,8 @@ class ActivationTap(TrainerTap, _Callback):
         row_axes: How many leading axes are flattened into rows. By default 1. With 2, each token
             is a row.
         batch_axis: The axis to move to the front before storing, for time-first layers.
+        mask: The path in the batch of a tensor that is nonzero where a position is real, such as
+            `attention_mask`. Reductions and analyses then leave out the padding.
         dtype: Store floating-point tensors as `bfloat16` or `float16`. By default they keep their
             dtype.
         reduce: Store a reduction in place of each tensor, such as `moments`, `stats`,
