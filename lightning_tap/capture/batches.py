@@ -14,6 +14,7 @@ from lightning_tap.capture.readable import readable
 from lightning_tap.capture.reduce.apply import dense_shape
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.capture.rules import NO_RULES, ResolvedRule
+from lightning_tap.config.values import PROBE
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.masks import MASK_PREFIX, is_attention_mask
 from lightning_tap.format.names import STRUCTURE
@@ -82,6 +83,8 @@ class MaskRecorder(Kind):
             ConfigError: The first batch that should have a mask lacks it.
         """
         router, masks = self._router, {}
+        if router.stage == PROBE:  # it has no batch
+            return
         if router.stage not in self._checked_stages:
             self._checked_stages.add(router.stage)
             self._check_first(_leaves(inputs))

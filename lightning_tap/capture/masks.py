@@ -13,6 +13,7 @@ from lightning_tap.capture.coverage import Coverage, listed
 from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.reduce.apply import dense_shape
 from lightning_tap.config.settings import Rule
+from lightning_tap.config.values import PROBE
 from lightning_tap.errors import warn
 from lightning_tap.format.masks import MASK_PREFIX, MASKS, fits
 from lightning_tap.format.names import STRUCTURE, StreamName
@@ -33,6 +34,7 @@ class Masks:
         self._noted: dict[str, list[str]] = {}
         self._unfitted: list[str] = []
         self._by_chance: list[str] = []
+        self._has_probed = False
 
     def use(self, masks: Mapping[str, Tensor]) -> None:
         """Take a step's masks, by their paths in the batch."""
@@ -43,6 +45,11 @@ class Masks:
     def of(self, name: StreamName, rule: Rule, value: Any) -> Tensor | None:
         """Return the rule's mask on the value's device, or None if it doesn't fit the value."""
         assert rule.mask is not None
+        if name.stage == PROBE:
+            if not self._has_probed:
+                self._coverage.remark("a probe has no batch, so its tensors are taken without mask")
+            self._has_probed = True
+            return None
         if not (copies := self._of_step.get(rule.mask)):
             message = "is missing in a step, whose tensors are taken whole, with their padding"
             self._coverage.warn_once(StreamName(name.stage, "batch", rule.mask), message)

@@ -171,18 +171,25 @@ def _reader_of_shards(records: Records) -> Read | None:
         records.gather_shards(rows, key, out, rows - rows[0])
         return out.reshape(-1)[start % width :][: stop - start]
 
+    size = min(math.prod(info.shard.global_shape), BLOCK)
+    return read if not size or _unless_apart(partial(read, 0, size)) is not None else None
+
+
+def _unless_apart(read: Callable[[], NDArray[Any]]) -> NDArray[Any] | None:
+    """Read what several ranks hold, or return None if their records don't make one tensor."""
     try:
-        if size := math.prod(info.shard.global_shape):
-            read(0, min(size, BLOCK))
+        return read()
     except DamageError:
         raise
-    except TapError:  # some shards are missing, or each group of ranks has a tensor of its own
+    except TapError:
         return None
-    return read
 
 
 def _derived_numbers(records: Records, is_pooled: bool) -> NDArray[Any] | None:
-    """Return what is compared in place of the records: a summary's smooth fields, or a mean."""
+    """Return what is compared in place of the records: a summary's smooth fields, or a mean.
+
+    Against a run with other ranks, it is also the one tensor that a group of ranks holds.
+    """
     info = records.part(0).info
     if info.fields:
         return records.joined()[..., [info.fields.index(field) for field in _SMOOTH_FIELDS]]
@@ -192,4 +199,6 @@ def _derived_numbers(records: Records, is_pooled: bool) -> NDArray[Any] | None:
         is_mean = is_number or (is_linear and not info.folded and len({*records.shapes()}) == 1)
         if is_mean and rounding_of(info.torch_dtype or ""):
             return np.asarray(records.joined().mean(axis=0))
+    if is_pooled and info.group:
+        return _unless_apart(records.joined)
     return None

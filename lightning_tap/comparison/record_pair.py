@@ -52,6 +52,7 @@ class RecordPair:
         if ranks[0] != ranks[1]:
             self._records = self._records[0].without_copies(), self._records[1].without_copies()
         self._is_pooled = ranks[0] != ranks[1] or self._order is not None
+        self._has_groups = any(len(own) > 1 and own.part(0).info.group for own in self._records)
         self._values: tuple[Matrix, Matrix] | None = None
 
     def measure(
@@ -110,6 +111,8 @@ class RecordPair:
 
     def _masks(self) -> list[Masks] | None:
         """Return the masks of both runs, if there is padding. One run's may serve for both."""
+        if self._is_pooled and self._has_groups:  # A mask describes a rank's own record.
+            return None
         ours, theirs = map(_masks_of, self._records)
         if not self._order and self._records[0].shapes() == self._records[1].shapes():
             ours, theirs = ours or theirs, theirs or ours
@@ -139,15 +142,14 @@ class RecordPair:
 
     def _mismatch(self, a: tuple[Any, ...], b: tuple[Any, ...], is_masked: bool) -> Exception:
         detail = f"{a} in A and {b} in B" + (", without the padding" if is_masked else "")
-        has_groups = any(len(each) > 1 and each.part(0).info.group for each in self._records)
-        if self._ranks[0] != self._ranks[1] and has_groups:
+        infos = [records.part(0).info for records in self._records]
+        # More ranks give more statistics, more copies of a tensor that has no samples, and batches
+        # that are each padded to a length of their own.
+        are_apart = self._has_groups or not all(isinstance(length, int) for length in a + b)
+        has_more_rows = a[1:] == b[1:] and any(info.layout == "batch" for info in infos)
+        is_listed = any(info.layout == "batch" and not info.folded for info in infos)
+        if self._ranks[0] != self._ranks[1] and (are_apart or has_more_rows or is_listed):
             return LayoutError(detail)
-        if self._ranks[0] != self._ranks[1] and self._records[0].part(0).info.layout == "batch":
-            # More ranks give more copies of a tensor that has no samples, more statistics, and
-            # batches that are each padded to a length of their own.
-            are_joined = all(isinstance(length, int) for length in a + b)
-            if a[1:] == b[1:] or not (are_joined and self._records[0].part(0).info.folded):
-                return LayoutError(detail)
         return ShapeError(detail)
 
 

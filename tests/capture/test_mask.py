@@ -180,6 +180,16 @@ def test_a_wrong_path_is_an_error_at_once_and_later_a_warning(batch, message):
     assert run["train/output/self@sum"].read(1) == 1
 
 
+def test_a_probe_has_no_batch_and_is_taken_whole(path, capsys):
+    keys = {"stages": ["train", "probe"], "probe": lambda model: model(torch.ones(3, 6))}
+    run = record(path, [padded(sentences())] * 2, reduce="sum", quiet=False, **keys)
+    assert run["probe/output/self@sum"].read(1) == 18
+    assert run["train/output/self@sum"].read(1) == pytest.approx(
+        torch.cat(sentences()).sum().item()
+    )
+    assert capsys.readouterr().err.count("a probe has no batch") == 1
+
+
 def test_rules_that_share_a_stream_must_share_its_mask(path):
     with pytest.raises(ConfigError, match="mask=None and mask='attention_mask'"):
         record(path, [], rules=[{"layers": "self", "every": 2}])

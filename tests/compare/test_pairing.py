@@ -4,13 +4,20 @@ import shutil
 import tracemalloc
 from collections import OrderedDict
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
 import torch
 from torch import nn
 
 from lightning_tap import ConfigError, DataSaver, NotRecordedError, Recorder, TapError, compare
+from lightning_tap.comparison import matrix
+from lightning_tap.format.parts import Group, PartInfo
+from tests.compare.training import train
+from tests.support import handmade
 from tests.support.checks import ROOT
 
 
@@ -235,6 +242,37 @@ def test_a_tensor_of_many_blocks_gives_the_error_of_the_whole(shape):
     first = compare(saved("a", {0: {"x": x}}), saved("b", {0: {"x": y}})).first
     assert first.error == pytest.approx(float((x - y).double().norm() / x.double().norm()))
     assert f"sample {shape[0] - 1} of {shape[0]}" in first.meaning
+
+
+@pytest.mark.parametrize("block", [100, 600])
+def test_the_size_of_a_block_changes_no_error_and_no_tolerance(block, monkeypatch):
+    rule = {"layers": "blocks.0.attention.*", "record": ["output", "state_dict", "update"]}
+    a, b = (train(f"{pieces}", rules=[rule], steps=3, pieces=pieces) for pieces in (1, 2))
+    whole = compare(a, b).to_pandas()
+    monkeypatch.setattr(matrix, "BLOCK", block)
+    pandas.testing.assert_frame_equal(compare(a, b).to_pandas(), whole, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("how", ["shards", "slices of a group"])
+def test_a_tensor_that_is_split_over_ranks_is_compared_with_the_whole(how, monkeypatch):
+    monkeypatch.setattr(matrix, "BLOCK", 8)
+    x = np.arange(30.0).reshape(5, 6)
+    handmade.write_run("whole", [{"x": [x, x]}])
+    changed, offsets = x + (x == 29), [(0, 0), (0, 4)]
+    if how != "shards":
+        offsets = None
+        monkeypatch.setattr(handmade, "PartInfo", partial(PartInfo, group=Group(0, 2, axis=1)))
+    ranks = [{"x": [x[:, own], changed[:, own]]} for own in (slice(4), slice(4, 6))]
+    handmade.write_run("split", ranks, offsets=offsets)
+    first = compare("whole", "split").first
+    assert (first.step, first.error) == (1, pytest.approx(1 / np.linalg.norm(x)))
+
+
+def test_batches_that_each_rank_pads_to_its_own_length_are_no_divergence():
+    handmade.write_run("one", [{"x": [np.ones((4, 5))], "y": [np.ones(4)]}])
+    handmade.write_run("two", [{"x": [np.ones((2, n))], "y": [np.ones(2)]} for n in (5, 3)])
+    result = compare("one", "two")
+    assert (result.verdict, [each.reason for each in result.unpaired]) == ("incomplete", ["layout"])
 
 
 def peak_memory(a, b):
