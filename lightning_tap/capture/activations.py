@@ -64,7 +64,7 @@ class Activations(Kind):
         """By (kind, layer), the paths of the tensors that there were to pick from."""
         self.gradients = GradientWatcher()
         self._router, self._coverage, self._scale = router, coverage, scale
-        self._has_custom_rule, self._watch_backward = has_custom_rule, watch_backward
+        self._has_custom_rule, self.watch_backward = has_custom_rule, watch_backward
         self._active = NO_RULES
         self._first_node = 0
         """The number of the step's first autograd node. Gradients of older nodes are ignored."""
@@ -254,7 +254,7 @@ class Activations(Kind):
 
         picks = routes(SAVED), routes(side) if side == SAVED_WITH_GRADIENT else []
         for _, route in picks[1]:
-            self._watch_backward()
+            self.watch_backward()
             self._coverage.note_skip_reason(route.name, _NOT_REACHED)
         return picks
 

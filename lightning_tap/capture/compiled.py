@@ -143,10 +143,20 @@ def trace_call(
             watcher.hook_base_now(tensor)
 
 
+@torch.compiler.assume_constant_result
+def _watch_traced_backward() -> bool:
+    """Run while tracing: the backward graph is traced before the forward graph first runs."""
+    for activations, _ in list(_registry.values()):
+        activations.watch_backward()
+    return True
+
+
 def trace_save(handle: Tensor | None, name: str, value: Any, grad: bool) -> None:
     """Put the ops that save a user's tensors in the graph."""
     if handle is None or is_exporting():
         return
+    if grad:
+        _watch_traced_backward()
     for path, tensor in nesting.tensors(value, name, everything=True):
         if grad:
             trace_call(handle, SAVED_WITH_GRADIENT, (path,), [tensor], True, False)

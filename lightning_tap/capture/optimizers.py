@@ -20,6 +20,7 @@ from lightning_tap._compat.patching import never_compiled, patch_method
 from lightning_tap._compat.signals import signals_held
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.kind import Kind
+from lightning_tap.capture.logs import LogFunction
 from lightning_tap.errors import warn
 
 
@@ -52,6 +53,8 @@ class Loop:
     """The loop's own count of finished updates, if it keeps one."""
     announces_updates: bool = False
     """Whether it calls `OptimizerWatcher.announce` before it clips the gradients."""
+    log: LogFunction | None = None
+    """Hands numbers to its loggers."""
     logging_step: Callable[[str], int] | None = None
     """The step under which it logs the loss of a stage's batch, if that isn't `global_step`."""
     describe: Callable[[], dict[str, Any]] = dict

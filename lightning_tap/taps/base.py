@@ -11,7 +11,6 @@ from torch.utils.data import get_worker_info
 from lightning_tap._compat.signals import signals_held
 from lightning_tap.capture import compiled
 from lightning_tap.capture.dry_run.preview import Preview
-from lightning_tap.capture.logs import LogFunction
 from lightning_tap.capture.optimizers import Loop
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
@@ -143,13 +142,7 @@ class BaseTap(WritesRun):
             self._dry_run = None
 
     def _open(
-        self,
-        rule_set: RuleSet,
-        loop: Loop,
-        ranks: Ranks,
-        progress: Progress,
-        resuming: bool,
-        log: LogFunction | None,
+        self, rule_set: RuleSet, loop: Loop, ranks: Ranks, progress: Progress, resuming: bool
     ) -> Recording:
         """Open the run and hook the model, or else leave nothing behind. All ranks call this."""
         steps = {stage: progress.steps.get(stage, 0) for stage in SUPERSEDED_STAGES}
@@ -166,7 +159,7 @@ class BaseTap(WritesRun):
             _refuse_if_recorded(rule_set.layers.root)
             loop = self._guide.take_over(loop, rule_set.layers, ranks)
         recording = Recording(
-            path, self._settings, rule_set, loop, ranks, progress, resume, log, self._guide
+            path, self._settings, rule_set, loop, ranks, progress, resume, self._guide
         )
         try:
             self._recording, self._writer, self._progress = recording, recording.writer, progress

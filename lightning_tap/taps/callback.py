@@ -8,6 +8,7 @@ import torch
 
 from lightning_tap.capture.dry_run.preview import Preview
 from lightning_tap.capture.progress import Progress
+from lightning_tap.capture.rules import RuleSet
 from lightning_tap.config.keys import TAP_KEYS, given_settings
 from lightning_tap.config.values import (
     CastName,
@@ -122,6 +123,20 @@ class TrainerTap(BaseTap):
             >>> preview.bytes_per_step
         """
         return self._preview(model, batch, steps)
+
+    def _begin_loop(
+        self, model: torch.nn.Module, stages: tuple[str, ...], ranks: Ranks
+    ) -> RuleSet | None:
+        """Apply the rules to the model. Return None if none of them holds in this loop."""
+        self._in_loop = True
+        rule_set = RuleSet(model, self._settings.rules, stages[:1], ranks.rank, ranks.world_size)
+        return rule_set if rule_set.holds_in(stages) else None
+
+    def _close(self, failed: bool) -> None:
+        recording = self._recording
+        super()._close(failed)
+        if recording and not failed:  # so that the run is whole when the loop ends, on any rank
+            recording.ranks.barrier()
 
     def _on_no_step(self, call: str) -> None:
         if self._in_loop and not self._recording:

@@ -142,11 +142,12 @@ class Recorder(BaseTap, ClosedByUser):
         self._model = model
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
         loop = Loop(
-            LOOP_STAGES, lambda: Optimization(several(optimizers), several(schedulers), scaler)
+            LOOP_STAGES,
+            lambda: Optimization(several(optimizers), several(schedulers), scaler),
+            log=for_wandb(log, self._settings.name) if log else None,
         )
         progress = Progress() if resume is None else Progress.from_dict(resume)
-        log = for_wandb(log, self._settings.name) if log else None
-        recording = self._open(rule_set, loop, group, progress, resume is not None, log)
+        recording = self._open(rule_set, loop, group, progress, resume is not None)
         self._path, recording.expects_records = recording.writer.path, False
 
     @classmethod

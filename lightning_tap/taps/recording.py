@@ -8,7 +8,6 @@ from rich.filesize import decimal
 
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import compiled
-from lightning_tap.capture.logs import LogFunction
 from lightning_tap.capture.optimizers import Loop
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
@@ -38,18 +37,16 @@ class Recording:
         ranks: Ranks,
         progress: Progress,
         resume: ResumeInfo,
-        log: LogFunction | None,
         guide: Guide | None,
     ) -> None:
         self.writer = Writer(path, settings, ranks, resume, rule_set.windows())
         self.session = Session(rule_set, self.writer, progress, loop, settings, self.log, guide)
-        self.rule_set, self.stages = rule_set, self.session.stages
+        self.rule_set, self.stages, self.ranks = rule_set, self.session.stages, ranks
         self.undo = UndoStack()
         """For what a tap has patched to see the steps."""
         self.expects_records = True
-        self._settings, self._progress, self._log = settings, progress, log
+        self._settings, self._progress, self._log = settings, progress, loop.log
         self._has_logger_failed = False
-        self._has_other_ranks = ranks.world_size > 1
         self._first_update = self.session.count("train")
         self._projections = [] if guide else list(_PROJECT_AFTER_UPDATES)
         self._opened_at: float | None = None
@@ -126,13 +123,13 @@ class Recording:
             has_ended = not failed
         finally:
             self.writer.close(failed=not has_ended)
-        opened_at, self._opened_at = self._opened_at, None
-        if opened_at is not None:
-            self.session.report(is_last=True)
-        if opened_at is None or self.writer.has_failed:
+        if self._opened_at is None:
+            return
+        self.session.report(is_last=True)
+        if self.writer.has_failed:
             return
         if self.writer.verbose:
-            self._print_end(time.monotonic() - opened_at)
+            self._print_end(time.monotonic() - self._opened_at)
         if self.expects_records and not failed:
             resumed = self.writer.opening.attempt > 0
             self.session.coverage.warn_of_missing(self.stages, resumed)
@@ -161,7 +158,7 @@ class Recording:
         waited = f"{stats.storage_wait_seconds:.1f} s for storage"
         if stats.device_wait_seconds:
             waited += f", {stats.device_wait_seconds:.1f} s for a busy GPU"
-        who = "rank 0 " if self._has_other_ranks else ""
+        who = "rank 0 " if self.ranks.world_size > 1 else ""
         lines = [
             f"lightning-tap: {who}recorded {decimal(stats.bytes_recorded)} and wrote {written} to "
             f"{writer.path}",

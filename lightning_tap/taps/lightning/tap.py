@@ -1,7 +1,6 @@
 """The Lightning callback."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import lightning.pytorch
@@ -10,7 +9,6 @@ from lightning_tap._compat import lightning_api
 from lightning_tap._compat.patching import patch_method
 from lightning_tap._compat.signals import signals_held
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import RuleSet
 from lightning_tap.errors import ConfigError, warn
 from lightning_tap.format.index import UNKNOWN, Position
 from lightning_tap.taps.callback import TrainerTap
@@ -155,11 +153,8 @@ class ActivationTap(TrainerTap, _Callback):
         """Start at the first loop: only then are the model and the checkpoint in place."""
         if self._in_loop:
             return
-        self._in_loop, self._trainer = True, trainer
-        loop, ranks = trainers.loop(trainer), trainers.ranks(trainer)
-        rules = self._settings.rules
-        rule_set = RuleSet(pl_module, rules, loop.stages[:1], ranks.rank, ranks.world_size)
-        if not rule_set.holds_in(loop.stages):
+        self._trainer, loop, ranks = trainer, trainers.loop(trainer), trainers.ranks(trainer)
+        if not (rule_set := self._begin_loop(pl_module, loop.stages, ranks)):
             return
         rule_set.refuse_hidden_kinds(pl_module, trainer.strategy)
         self._batch: list[Any] = []
@@ -168,7 +163,7 @@ class ActivationTap(TrainerTap, _Callback):
         self._fetching = trainers.fetching_stages(trainer, loop.stages)
         self._metrics = Metrics(self._settings.name)
         progress, resuming = trainers.starting_point(trainer, self._progress, self._loaded)
-        recording = self._open(rule_set, loop, ranks, progress, resuming, partial(_log, trainer))
+        recording = self._open(rule_set, loop, ranks, progress, resuming)
         with signals_held():
             # Around the step itself: other callbacks may still change weights or batch after this
             # one's on_train_batch_start, and the loss that callbacks get is already divided.
@@ -176,21 +171,22 @@ class ActivationTap(TrainerTap, _Callback):
                 method = trainers.STEP_METHODS[stage]
                 patch_method(recording.undo, trainer.strategy, method, self._around_step)
             reorder_callbacks(trainer, self, recording)
-        if not trainer.loggers and any(rule.log for rule in rules):
+        if not trainer.loggers and any(rule.log for rule in self._settings.rules):
             warn("log: true has no effect, since the Trainer has no logger: give it one")
 
     def _close(self, failed: bool) -> None:
-        recording, trainer = self._recording, self._trainer
         try:
-            if recording and self._step_is_done():
-                recording.session.end_step()
+            if self._recording and self._step_is_done():
+                self._recording.session.end_step()
+        except BaseException:
+            failed = True
+            raise
         finally:
+            self._loaded, self._batch = None, []
             try:
                 super()._close(failed)
             finally:
-                self._trainer, self._loaded, self._batch = None, None, []
-        if recording and not failed:  # so that the run is whole when the call returns, on any rank
-            trainer.strategy.barrier()
+                self._trainer = None
 
     def _step_is_done(self) -> bool:
         # A callback before this one may save or raise after the batch, in its on_train_batch_end.
@@ -297,8 +293,3 @@ class ActivationTap(TrainerTap, _Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(failed=True)
-
-
-def _log(trainer: Any, metrics: dict[str, float], step: int) -> None:
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics, step=step)

@@ -42,13 +42,23 @@ def ranks(trainer: Any) -> Ranks:
 
 def loop(trainer: Any) -> Loop:
     """Describe the call of `fit`, `validate`, `test` or `predict` that is under way."""
-    stages, given = STAGES_OF_CALL[trainer.state.fn.value], partial(optimization, trainer)
-    precision = trainer.precision_plugin.forward_context
-    found = Loop(stages, given, describe=partial(_settings, trainer), precision=precision)
-    found = replace(found, logging_step=lambda stage: logger_step(trainer))
-    if trainer.lightning_module.automatic_optimization:
-        return replace(found, update_count=lambda: trainer.global_step, announces_updates=True)
-    return found  # there, global_step counts each optimizer's step
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return Loop(
+        STAGES_OF_CALL[trainer.state.fn.value],
+        partial(optimization, trainer),
+        # Under manual optimization, global_step counts the step of each optimizer.
+        update_count=(lambda: trainer.global_step) if is_automatic else None,
+        announces_updates=is_automatic,
+        log=partial(_log, trainer),
+        logging_step=lambda stage: logger_step(trainer),
+        describe=partial(_settings, trainer),
+        precision=trainer.precision_plugin.forward_context,
+    )
+
+
+def _log(trainer: Any, metrics: dict[str, float], step: int) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics, step=step)
 
 
 def _settings(trainer: Any) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from lightning_tap._compat.transformers_api import PREPARE_INPUTS, calling_train
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture.optimizers import Loop, Optimization
 from lightning_tap.capture.progress import Progress
-from lightning_tap.capture.rules import RuleSet
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.index import Position
 from lightning_tap.taps.callback import TrainerTap
@@ -187,28 +186,20 @@ class TapCallback(TrainerTap, transformers.TrainerCallback):
         return path
 
     def _begin(self, stages: tuple[str, ...], resumed: Progress | None = None) -> None:
-        trainer, rules, ranks = self._trainer, self._settings.rules, Ranks.detect()
-        self._in_loop, is_training = True, "train" in stages
-        rule_set = RuleSet(trainer.model, rules, stages[:1], ranks.rank, ranks.world_size)
-        if not rule_set.holds_in(stages):
+        trainer, ranks = self._trainer, Ranks.detect()
+        if not (rule_set := self._begin_loop(trainer.model, stages, ranks)):
             return
         rule_set.refuse_hidden_kinds(trainer.model_wrapped)
-        progress = resumed or self._progress
-        given = partial(_optimization, trainer) if is_training else Optimization
+        given = partial(_optimization, trainer) if "train" in stages else Optimization
         loop = Loop(
             stages,
             given,
             lambda: trainer.state.global_step,
             describe=partial(_settings, trainer),
+            log=self._log,
             logging_step=self._logging_step,
         )
-        self._open(rule_set, loop, ranks, progress, bool(resumed), self._log)
-
-    def _close(self, failed: bool) -> None:
-        was_open = self._recording is not None
-        super()._close(failed)
-        if was_open and not failed:  # so that the run is whole on whichever rank reads it
-            Ranks.detect().barrier()
+        self._open(rule_set, loop, ranks, resumed or self._progress, bool(resumed))
 
     def _is_listed(self) -> bool:
         return any(each is self for each in self._trainer.callback_handler.callbacks)
