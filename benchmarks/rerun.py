@@ -109,7 +109,7 @@ def bytes_of_a_step(path, steps):
     """Measure on disk what every tensor and state of a step takes, late in training."""
     late = range(steps - 5, steps)
     open_run(path).rerun(Model(1), late, path=f"{path}-all", rules=EVERYTHING, quiet=True)
-    return bytes_in(f"{path}-all") / len(late)
+    return bytes_in(Path(f"{path}-all")) / len(late)
 
 
 def prepare():
