@@ -1,6 +1,7 @@
 """A run at a glance: a line of facts for each stream."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -112,6 +113,31 @@ def cells(line: StreamSummary) -> list[str]:
         decimal(line.recorded_bytes),
         decimal(line.stored_bytes),
     ]
+
+
+def by_kind(reader: RunReader, summaries: list[StreamSummary]) -> dict[str, list[StreamSummary]]:
+    """Group streams under a title for each stage and kind. Empty ones are only counted."""
+    kinds = defaultdict(list)
+    for line in summaries:
+        stream = reader.stream_name(line.name)
+        kinds[f"{stream.stage}/{stream.kind}" if stream.stage else "saved"].append(line)
+    groups = {}
+    for kind, lines in kinds.items():
+        shown = [line for line in lines if line.recorded_bytes or line.error]
+        size = decimal(sum(line.stored_bytes for line in lines))
+        title = f"{kind}: {len(lines)} stream{'s' * (len(lines) > 1)}, {size} on disk"
+        if empty := len(lines) - len(shown):
+            title += f" ({empty} with only empty tensors not listed)"
+        groups[title] = shown
+    return groups
+
+
+def show_by_kind(reader: RunReader, summaries: list[StreamSummary]) -> None:
+    """Print a table for each stage and kind."""
+    for title, lines in by_kind(reader, summaries).items():
+        print(f"\n{title}")
+        if lines:
+            show(lines)
 
 
 def show(summaries: list[StreamSummary]) -> None:

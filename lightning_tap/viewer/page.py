@@ -29,7 +29,6 @@ from lightning_tap.viewer.widgets import box, heading, line, message, text_box
 
 _POLL_MILLISECONDS, _ZOOM_MILLISECONDS = 2000, 200
 _MOST_NOTES = 3
-_DERIVED = ("dead_units", "zeros", "updates")  # from the same streams as another plot
 _HINT = (
     "Click a cell or a layer's name to see its curves and its tensors. Click the loss to see what "
     "was unusual at a step. Drag across a plot to zoom in on its steps."
@@ -183,7 +182,7 @@ class Page:
         own = {name for group in groups for name in catalog.plots_of(group)}
         names = [name for name in catalog.PLOTS if name != "loss"] + sorted(own - {*catalog.PLOTS})
         if not self._is_ready and not own.intersection(self._shown):
-            kinds = [name for name in names if name in own and name not in _DERIVED]
+            kinds = [name for name in names if name in own and name not in catalog.DERIVED]
             self._shown = kinds[:2] or ["output"]
         self._shown = [name for name in names if name in self._shown]
         self._plots.update(labels=names, active=[names.index(name) for name in self._shown])

@@ -382,3 +382,26 @@ def test_runs_and_streams_show_as_tables_of_bounded_size(path):
     ]
     assert (len(texts), texts[-3:]) == (1 + 3 * 12, ["29", "(30, 2)", "float32"])
     assert Page(run["x1"].select(step=99)._repr_html_()).texts[0] == "x1: 0 records, no steps"
+
+
+def test_streams_are_grouped_by_kind_and_blank_rows_are_counted(path, capsys):
+    model = nn.ModuleDict({"linear": nn.Linear(4, 4), "relu": nn.ReLU()})
+    rules = [{"layers": ["linear", "relu"]}, {"record": "batch"}]
+    with Recorder(model, path, rules=rules) as recorder:
+        batch = {"x": torch.randn(8, 4), "nothing": torch.ones(8, 0)}
+        with recorder.step(batch):
+            model.relu(model.linear(batch["x"]))
+    html = open_run(path).report().read_text("utf-8")
+    zeros = Page(html.partition('id="train/zeros"')[2])
+    assert "relu" in zeros.drawn and "linear" not in zeros.drawn
+    assert "Rows that are zero at every step are left out: 1 of 2." in zeros.texts
+
+    capsys.readouterr()
+    assert main(["info", str(path)]) == 0
+    for text in (capsys.readouterr().out, "\n".join(Page(html).texts)):
+        lines = [line for line in text.splitlines() if line.startswith("train/")]
+        assert [line.split()[0] for line in lines] == [
+            *("train/batch:", "train/batch/x"),
+            *("train/output:", "train/output/linear", "train/output/relu"),
+        ]
+        assert "2 streams" in lines[0] and "1 with only empty tensors" in lines[0]

@@ -77,6 +77,8 @@ PLOTS = {
     "state_dict": Plot("state_dict", "Size of the weights", size),
     "custom": Plot("custom", "Size of the saved tensors", size),
 }
+DERIVED = ("dead_units", "zeros", "updates")
+"""The plots of shares and ratios, whose streams have a plot of their size too."""
 
 
 def plots_of(group: Group) -> list[str]:

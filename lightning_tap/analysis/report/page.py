@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from html import escape
+from itertools import compress
 from pathlib import Path
 
 from lightning_tap.analysis import summary
@@ -11,7 +12,7 @@ from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
 from lightning_tap.analysis.report import catalog, plots
 from lightning_tap.analysis.report.document import checked_target, document, section_lines
 from lightning_tap.analysis.report.drawing import Picture
-from lightning_tap.analysis.report.survey import groups_of, survey, work_of
+from lightning_tap.analysis.report.survey import Survey, groups_of, survey, work_of
 from lightning_tap.config.values import STAGES
 from lightning_tap.errors import TapError
 from lightning_tap.read import html
@@ -53,12 +54,8 @@ def write_report(
             suspects += everything if reader.has_masks else found.suspects
             findings.errors += found.errors
             for name in catalog.plots_of(group):
-                cells = plots.cells_of(name, found)
-                if cells and (name != "zeros" or (cells.values > 0).any()):
-                    svg = "\n".join(
-                        map(_as_svg, plots.draw(reader, name, found, cells, _MOST_ROWS))
-                    )
-                    drawn[group.stage, name] = catalog.plot_named(name, found.has_only_scalars), svg
+                if section := _section(reader, name, found):
+                    drawn[group.stage, name] = section
         try:
             findings.first_nonfinite = first_nonfinite(reader, suspects)
         except TapError as error:  # in a tensor that its stats stood in for
@@ -76,6 +73,24 @@ def write_report(
     with findings.path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(f"{line}\n" for line in lines)
     return findings
+
+
+def _section(reader: RunReader, name: str, found: Survey) -> tuple[catalog.Plot, str] | None:
+    """Draw a plot. A share or a ratio that is always zero gets no row, and is counted instead."""
+    if not (cells := plots.cells_of(name, found)):
+        return None
+    plot = catalog.plot_named(name, found.has_only_scalars)
+    if name in catalog.DERIVED:
+        kept = (cells.values > 0).any(1) | cells.bad.any(1)
+        if name == "zeros" and not kept.any():
+            return None
+        if blank := len(kept) - kept.sum():
+            note = f"Rows that are zero at every step are left out: {blank} of {len(kept)}."
+            plot = plot._replace(remark=f"{plot.remark} {note}".strip())
+        rows = list(compress(cells.rows, kept))
+        cells = cells._replace(rows=rows, values=cells.values[kept], bad=cells.bad[kept])
+    pictures = plots.draw(reader, name, found, cells, _MOST_ROWS) if cells.rows else ()
+    return plot, "\n".join(map(_as_svg, pictures))
 
 
 def _as_svg(picture: Picture) -> str:
@@ -127,7 +142,10 @@ def _page(
             body.append(svg)
     if not pictures:
         body.append("<p>There is nothing to plot: no loss, activations, gradients or weights.</p>")
-    body += ["<h2>Streams</h2>", html.table(summary.HEADS, map(summary.cells, streams))]
+    body.append("<h2>Streams</h2>")
+    for kind, lines in summary.by_kind(reader, streams).items():
+        table = html.table(summary.HEADS, map(summary.cells, lines))
+        body.append(f"<details><summary>{html.text(kind)}</summary>{table}</details>")
     return document(title, body)
 
 
