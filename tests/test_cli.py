@@ -47,7 +47,7 @@ def test_info_lists_streams_steps_shapes_and_sizes(path, capsys):
             saver.save({"[bold]x": torch.ones(2, length, 3).bfloat16(), "note": "hi"}, step=length)
         raise ValueError
     assert main(["info", str(path)]) == 0
-    total, state, _, x, note = (
+    total, state, _, _, _, x, note = (
         " ".join(line.split()) for line in capsys.readouterr().out.splitlines()
     )
     assert total.startswith(f"{path}: 2 streams, 152 bytes recorded")
@@ -121,7 +121,19 @@ def test_any_other_error_has_a_traceback_only_on_request(monkeypatch, capsys, er
 
 @pytest.mark.parametrize(
     "command",
-    ["demo", "plan", "info", "verify", "report", "explain", "diff", "export", "copy", "remove"],
+    [
+        "demo",
+        "plan",
+        "info",
+        "verify",
+        "report",
+        "view",
+        "explain",
+        "diff",
+        "export",
+        "copy",
+        "remove",
+    ],
 )
 def test_help_has_an_example_that_parses_and_the_manual_has_each_option(capsys, command):
     assert main([]) == 2

@@ -69,7 +69,9 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, reader: RunReader, name: str) -> "Source":
         """Describe a stream of a run."""
-        stream, how = reader.stream_name(name), reader.parts(name)[0].info.reduce
+        stream = reader.stream_name(name)
+        # Every reduction is named after an @, so most streams need no file read.
+        how = reader.parts(name)[0].info.reduce if "@" in stream.name else None
         if how in SUMMARY_FIELDS:
             return cls(stream, stream.name.removesuffix(f"@{how}"), str(how), "")
         return cls(stream, stream.name, "", stream.name.rpartition("@")[2] if how else "")

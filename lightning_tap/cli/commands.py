@@ -64,7 +64,7 @@ def info(arguments: Namespace) -> int:
         _print_json(path=reader.path, **facts, streams=[asdict(line) for line in streams])
     else:
         print(f"{reader.path}: {summary.total(reader, names)}", *summary.notes(reader), sep="\n")
-        summary.show(streams)
+        summary.show_by_kind(reader, streams)
     return _status([line.error for line in streams if line.error])
 
 

@@ -19,6 +19,7 @@ from lightning_tap.viewer.context import Context
 from lightning_tap.viewer.following import ByRecord, RunState
 from lightning_tap.viewer.jobs import Progress
 from lightning_tap.viewer.series import Columns, Series
+from lightning_tap.viewer.slices import as_floats
 from lightning_tap.viewer.widgets import box, heading, text_box
 
 LEFT = 56  # pixels
@@ -106,7 +107,7 @@ def _read(run: RunState, layer: Source, view: range, progress: Progress) -> Iter
     with np.errstate(all="ignore"):
         sizes = catalog.size(sums[1])
     usual = np.median(sizes[sizes > 0]) if (sizes > 0).any() else 1
-    warp = Warp(2.0 ** math.floor(math.log2(min(usual, 1e300)) - 1))
+    warp = Warp(2.0 ** math.floor(math.log2(np.clip(usual, 1e-30, 1e30)) - 1))
     counts = run.computed(
         warp, whole, lambda steps: _count(records.select(step=steps), warp, progress)
     )
@@ -126,14 +127,13 @@ def _count(records: Records, warp: Warp, progress: Progress) -> ByRecord:
             stop = min(start + _AT_ONCE, length)
             values = records.elements(index, start, stop)
             progress(values.nbytes)
-            kept = np.isfinite(values)
             if mask is not None:
-                kept &= mask.reshape(-1)[np.arange(start, stop) // (length // mask.size)]
-            values = np.abs(values[kept]) if values.dtype.kind == "c" else values[kept]
-            with np.errstate(over="ignore"):
-                bins = np.floor(warp(values.astype(np.float64)) / _BIN_WIDTH) + _BINS_A_SIDE
-            bins = bins.clip(0, 2 * _BINS_A_SIDE - 1).astype(np.intp)
-            counts[index] += np.bincount(bins, minlength=2 * _BINS_A_SIDE)
+                values = values[mask.reshape(-1)[np.arange(start, stop) // (length // mask.size)]]
+            # Sorting is quicker than warping each value, and puts the NaNs beyond the last edge.
+            values = np.sort(as_floats(values))
+            edges = warp.undo(_EDGES).astype(values.dtype)
+            edges[[0, -1]] = np.finfo(values.dtype).min, np.inf
+            counts[index] += np.diff(values.searchsorted(edges))
     return records.step_column, counts
 
 

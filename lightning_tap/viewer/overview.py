@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +23,9 @@ from lightning_tap.viewer.series import Series
 from lightning_tap.viewer.widgets import box, heading, message, text_box
 
 _ROWS_A_PAGE = 40
+# The order of the forward pass takes each layer's index. With more layers than this, the pages are
+# cut by name, and only each page is put in that order.
+_MOST_IN_ORDER = 320
 _ROW, _LEFT, _TOP = 16, 250, 36  # pixels
 _MOST_ERRORS = 3
 # A long name loses its start, since its end tells more. The marks keep it reading left to right.
@@ -56,13 +58,19 @@ def _read_rows(
     """Read a page of layers, and yield all that is known after each."""
     name, _, sources = catalog.choose(run.reader, run.groups, name, stage, None)
     wanted, source_of = catalog.wanted_for([name], None), {each.name: each for each in sources}
-    layers, errors = run.layers(sources, wanted)
     matches = re.compile(glob_regex(pattern)).fullmatch
-    names = [layer for layer in layers if pattern in layer or matches(layer)]
-    if layers and not names:
+    names = [layer for layer in source_of if pattern in layer or matches(layer)]
+    if not names:
         raise NotRecordedError(f"No layer matches {pattern!r}.")
-    page = max(0, min(page, (len(names) - 1) // _ROWS_A_PAGE))
-    shown = list(islice(names, page * _ROWS_A_PAGE, (page + 1) * _ROWS_A_PAGE))
+    page = min(page, (len(names) - 1) // _ROWS_A_PAGE)
+    rows_of_page = slice(page * _ROWS_A_PAGE, (page + 1) * _ROWS_A_PAGE)
+    if len(source_of) <= _MOST_IN_ORDER:
+        layers, errors = run.layers(sources, wanted)
+        shown = [layer for layer in layers if layer in names][rows_of_page]
+    else:
+        own = [source for source in sources if source.name in names[rows_of_page]]
+        layers, errors = run.layers(own, wanted)
+        shown = list(layers)
     sizes = {layer: sum(map(run.reader.recorded_bytes, layers[layer])) for layer in shown}
     progress.total = sum(sizes.values())
 

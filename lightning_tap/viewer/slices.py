@@ -119,14 +119,17 @@ def unit_of(records: Records, plane: Plane, pooled: Sequence[int], advance: Adva
     return array.labels["step"], found
 
 
+def as_floats(values: NDArray[Any]) -> NDArray[Any]:
+    """Convert values to float32 or float64. Complex ones count by their magnitude."""
+    real = np.abs(values) if values.dtype.kind == "c" else values
+    return real.astype(np.result_type(real, np.float32), copy=False)
+
+
 def _read(
     array: StepArray, steps: range, key: list[slice]
 ) -> Iterator[tuple[NDArray[Any], NDArray[np.bool_]]]:
     """Yield a slice of each step's record as floats, and which of its elements are not padding."""
-    stack = array[(as_slice(steps), *key)]
-    if stack.dtype.kind == "c":
-        stack = np.abs(stack)
-    stack = stack.astype(np.result_type(stack, np.float32), copy=False)
+    stack = as_floats(array[(as_slice(steps), *key)])
     for number, index in enumerate(steps):
         shape, mask = tuple(array.shapes[index].tolist()), array.records.mask(index)
         if mask is None or mask.shape != shape[: mask.ndim]:  # the latter is a shard's

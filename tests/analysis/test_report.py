@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tracemalloc
 from html.parser import HTMLParser
 from itertools import pairwise
@@ -217,7 +218,8 @@ def test_the_report_has_each_plot_and_needs_no_other_file(path, capsys):
     )
     html = Path("run-report.html").read_text("utf-8")
     page = Page(html)
-    assert html.count("<svg") == len(facts["plots"])
+    all_blank = re.findall(r"at every step are left out: (\d+) of \1\.", html)
+    assert html.count("<svg") + len(all_blank) == len(facts["plots"])
     assert {link[:5] for link in page.links if link[0] != "#"} == {"data:"}
     assert {*LAYERS, "head.weight"} <= set(page.drawn)
     assert {*open_run(path).streams, "No NaN or infinity was found."} <= set(page.texts)

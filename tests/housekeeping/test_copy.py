@@ -275,6 +275,6 @@ def test_info_lists_the_streams_that_match(path, trained, capsys):
     assert main(["info", str(path), "--streams", "train/output/*"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert f"2 of {len(open_run(path).streams)} streams" in lines[0]
-    assert [line.split()[0] for line in lines[2:]] == ["train/output/0", "train/output/2"]
+    assert [line.split()[0] for line in lines[4:]] == ["train/output/0", "train/output/2"]
     assert main(["info", str(path), "--streams", "train/outputs/*"]) == 1
     assert "the nearest are 'train/output/" in capsys.readouterr().err
