@@ -13,6 +13,7 @@ from lightning_tap.capture.autocast import FingerprintSources
 from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.logs import MOST_NUMBERS, LogQueue
 from lightning_tap.capture.masks import Masks
+from lightning_tap.capture.parallelism import Parallelism
 from lightning_tap.capture.reduce.apply import reduce, summarize
 from lightning_tap.capture.reduce.summaries import finish_summaries, is_small
 from lightning_tap.capture.rules import ResolvedRule
@@ -44,7 +45,7 @@ class Route:
     """The way into one stream: applies its rule, and turns what can't be stored into a warning."""
 
     __slots__ = (
-        *("_coverage", "_fingerprints", "_logs", "_masks", "_settings", "_sink"),
+        *("_coverage", "_fingerprints", "_logs", "_masks", "_parallelism", "_settings", "_sink"),
         *("append", "is_direct", "name", "rule", "stream"),
     )
 
@@ -55,6 +56,7 @@ class Route:
         logs: LogQueue,
         fingerprints: FingerprintSources,
         masks: Masks,
+        parallelism: Parallelism,
         name: StreamName,
         rule: ResolvedRule | None,
     ) -> None:
@@ -67,6 +69,7 @@ class Route:
         """The stream's own `append` once the route is direct. Errors must go to `on_error`."""
         self._sink, self._coverage = sink, coverage
         self._logs, self._fingerprints = logs, fingerprints
+        self._parallelism = parallelism
         self._settings = rule.settings if rule else _NO_SETTINGS
         self._masks = masks if self._settings.mask and name.kind in ACTIVATION_KINDS else None
 
@@ -145,7 +148,9 @@ class Route:
         return is_small(value) and self.stream.append(value, call, repeat, scale)
 
     def _open(self, value: Any) -> StreamSink:
-        stream = self._sink.stream(self.name, _spec(self.name.kind, self._settings, value))
+        spec = _spec(self.name.kind, self._settings, value)
+        spec = self._parallelism.adapt(spec, self.name, value, self._settings.batch_axis)
+        stream = self._sink.stream(self.name, spec)
         self.stream = stream
         self._coverage.note_stream(stream, self.rule)
         if not (self._settings.reduce or self._masks or self._batch_axis(stream)):
@@ -168,6 +173,7 @@ class StreamRouter:
     def __init__(self, sink: RecordSink, coverage: Coverage, logs: LogQueue) -> None:
         self.stage = ""
         """The stage of the latest step; empty before the first."""
+        self.parallelism = Parallelism()
         self._sink, self._coverage = sink, coverage
         self._logs = logs
         self._fingerprints, self.masks = FingerprintSources(sink), Masks(sink, coverage)
@@ -187,7 +193,8 @@ class StreamRouter:
         key = (self.stage, kind, name, bool(settings.window), settings.log)
         if key not in self._routes:
             shared = self._sink, self._coverage, self._logs, self._fingerprints, self.masks
-            self._routes.setdefault(key, Route(*shared, self.name(kind, name), rule))
+            route = Route(*shared, self.parallelism, self.name(kind, name), rule)
+            self._routes.setdefault(key, route)
         return self._routes[key]
 
     def record_many(self, routes: list[Route], items: list[Any], repeat: int = 0) -> list[int]:

@@ -17,6 +17,7 @@ from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.logs import LogFunction, LogQueue
 from lightning_tap.capture.optimizers import Loop, OptimizerWatcher
+from lightning_tap.capture.parallelism import Parallelism
 from lightning_tap.capture.parameter_gradients import ParameterGradients
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.router import StreamRouter
@@ -208,6 +209,8 @@ class Session:
     def _begin(self, step: Step) -> None:
         sink, stage = self._sink, step.stage
         if stage not in self._begun_stages:
+            if not self._begun_stages:  # only now does the model have all its wrappers
+                self._router.parallelism = Parallelism.of(self._rule_set)
             self._begun_stages.add(stage)
             sink.expect_streams(self._rule_set.stream_count(self.stages, self._begun_stages))
         sink.begin_step(stage, step.number, step.position, stage in self._window_stages)

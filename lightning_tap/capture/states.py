@@ -157,7 +157,7 @@ class States(Kind):
 
     def _record_metadata(self, rules: Rules, layout: _Layout, metadata: Any) -> None:
         """Record the modules' versions, by which `load_state_dict` knows how to read their keys."""
-        if not metadata or not any(rule.writes_replicas for rule in rules):
+        if not metadata or not self._stores_structure(rules):
             return
         if not (layout.metadata and _is_equal(layout.metadata[0], metadata)):
             stored: object = metadata_of_selection(metadata, self._layers, rules)
@@ -386,7 +386,7 @@ class States(Kind):
     def _record_structure(
         self, kind: str, rules: Rules, layout: _Layout, missing: set[int]
     ) -> None:
-        if not any(rule.writes_replicas for rule in rules):
+        if not self._stores_structure(rules):
             return
         if missing:
             found = {i: each for i, each in layout.references.items() if i not in missing}
@@ -398,10 +398,14 @@ class States(Kind):
             structure = layout.structure
         self._router.record_structure(kind, rules, structure)
 
+    def _stores_structure(self, rules: Rules) -> bool:
+        is_replicated = self._router.parallelism.is_replicated()
+        return not is_replicated or any(rule.writes_replicas for rule in rules)
+
     def is_ours(self, kind: str, name: str, rule: ResolvedRule, value: Any) -> bool:
         """Say whether this rank stores a value: each replica and each shard is stored once."""
         if not dtensor.is_sharded(value):
-            return rule.writes_replicas
+            return rule.writes_replicas or not self._router.parallelism.is_replicated(name)
         ranks = rule.settings.ranks
         if ranks and rule not in self._warned_of_shards and not dtensor.is_whole(value, ranks):
             self._warned_of_shards.add(rule)

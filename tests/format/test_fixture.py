@@ -48,7 +48,7 @@ def test_reductions_and_random_state(folder):
     named = dict(zip(stats.fields, stats.read(0, rank=1), strict=True))  # of 0, 1, 2 and 3
     expected = {"count": 4, "mean": 1.5, "max": 3, "zero": 0.25, "below_2^0": 0, "below_2^2": 3}
     assert {field: named[field] for field in expected} == expected
-    assert run["train/state_dict/table.weight@stats"].read(0)[0] == made.WHOLE.numel()
+    assert run["train/state_dict/table.weight@stats"].read(0, rank=0)[0] == made.WHOLE.numel()
     torch.manual_seed(1)
     run.restore(0)
     assert_same(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(0)))
@@ -136,7 +136,9 @@ def test_a_reader_written_from_the_specification_agrees(folder, attempt):
         index = run[name].index[["step", "call", "repeat", "rank"]].tolist()
         assert sorted(index) == sorted((*key, rank) for key in records for rank in records[key])
         for (step, call, repeat), ranks in records.items():
-            for rank in (None, *ranks):
+            # Made anew, it has each rank's own sparse gradient, whose indices are in another order.
+            differs = name.endswith("@indices") and len(ranks) > 1
+            for rank in ranks if differs else (None, *ranks):
                 ours = reader.read(name, (step, call, repeat), rank)
                 theirs = run[name].read(step, rank, call, repeat)
                 np.testing.assert_equal(ours, theirs, err_msg=name)
