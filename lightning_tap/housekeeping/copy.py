@@ -36,7 +36,7 @@ from lightning_tap.read.reader import RunReader
 from lightning_tap.read.records import Records, is_among
 from lightning_tap.read.rows import RowMap, bounds_of
 from lightning_tap.read.table import by_table
-from lightning_tap.read.threads import prefetch_map
+from lightning_tap.read.threads import parallel_map, prefetch_map
 from lightning_tap.read.view import REMOVED, UNFINISHED_COPY
 from lightning_tap.store import LocalStore, Store
 from lightning_tap.write.deletion import delete_run_files
@@ -151,6 +151,7 @@ def _write_rank(
         target,
         compression,
         storing=nullcontext,
+        for_each=target.map if target.requests > 1 else parallel_map,
         encoding=nullcontext,
         is_behind=lambda: False,
         notify=warn,

@@ -10,11 +10,15 @@ FREED = (
 
 def has_memory(tensor: Tensor) -> bool:
     """Say whether a strided tensor's storage holds all its elements. Reading others can crash."""
-    available = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
+    available, last = tensor.untyped_storage().nbytes(), tensor.storage_offset()
     if tensor.is_contiguous():
-        return (count := tensor.numel()) <= available or not count
-    lengths = zip(tensor.shape, tensor.stride(), strict=True)
-    return sum((length - 1) * stride for length, stride in lengths) < available
+        if not last:  # This is the usual case, and is asked for each record.
+            return tensor.nbytes <= available
+        last += tensor.numel() - 1
+    else:
+        lengths = zip(tensor.shape, tensor.stride(), strict=True)
+        last += sum((length - 1) * stride for length, stride in lengths)
+    return last < available // tensor.element_size() or not tensor.numel()
 
 
 def on_cpu_or_cuda(tensor: Tensor) -> Tensor:

@@ -135,9 +135,11 @@ class Budget:
         # Powers of two, since torch rounds pinned memory up to one.
         self.slab_size = power_of_two(min(_LARGEST_SLAB, sixteenth))
         self.gpu_slab_size = staging = power_of_two(min(self.slab_size, device_memory // 8))
+        # A pinned slab takes several of a GPU's, so that the packer gets many steps at a time.
+        self.pinned_size = min(self.slab_size, 4 * staging)
         self.device = Pool(device_memory, threads, threads.wait_for_device, slack=staging)
-        self.slabs = Pool(7 * sixteenth - staging, threads, threads.wait_for_device)
-        self.pinned = Pool(staging, threads, threads.wait)
+        self.slabs = Pool(7 * sixteenth - self.pinned_size, threads, threads.wait_for_device)
+        self.pinned = Pool(self.pinned_size, threads, threads.wait)
         self.chunks = Pool(6 * sixteenth, threads, threads.wait, slack=sixteenth)
         # A worker holds a chunk widened to twice its size, and as much again compressed.
         self.largest_chunk = power_of_two(
@@ -152,7 +154,7 @@ class Budget:
 
     def grow_pinned(self) -> None:
         """Give the pinned slabs the room of one more, if the CPU's slabs can spare it."""
-        size, slabs = self.gpu_slab_size, self.slabs
+        size, slabs = self.pinned_size, self.slabs
         with self._lock:
             if slabs.limit - size >= 2 * self.slab_size and slabs.has_room(size):
                 slabs.limit -= size

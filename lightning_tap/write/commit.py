@@ -119,7 +119,8 @@ class Committer:
         if not (rows or cells) and marker == self.marker:
             return 0.0
         chunks = [(part, chunk) for part in rows for chunk in part.unwritten_chunks()]
-        start = self._write_chunks(chunks)
+        starts = self._threads.map(self._workers.submit, _write_chunk, chunks)
+        start = min(starts, default=time.monotonic())
         self._files.commit(marker, {**{part.files: new for part, new in rows.items()}, **cells})
         self.marker, seconds = marker, time.monotonic() - start
         _log.debug(
@@ -127,22 +128,6 @@ class Committer:
             *(len(rows) + len(cells), marker.steps, seconds, self._workers.backlog_bytes),
         )
         return seconds
-
-    def _write_chunks(self, chunks: list[tuple[PartWriter, Chunk]]) -> float:
-        """Have the workers write chunks after their backlog, and return when they began."""
-        starts: list[float] = []
-
-        def write(part: PartWriter, chunk: Chunk) -> None:
-            start = time.monotonic()
-            part.flush(chunk)
-            with self._threads.lock:
-                starts.append(start)
-                self._threads.notify()
-
-        for part, chunk in chunks:
-            self._workers.submit(partial(write, part, chunk))
-        self._threads.wait(lambda: len(starts) == len(chunks))
-        return min(starts, default=time.monotonic())
 
     def _check_free_space(self) -> None:
         files = self._files
@@ -160,3 +145,10 @@ class Committer:
                 f"more, and {decimal(free)} are free. Record less (every, stop, fewer layers, "
                 "dtype), or choose another path"
             )
+
+
+def _write_chunk(pair: tuple[PartWriter, Chunk]) -> float:
+    """Bring a chunk's file up to date, and return when its turn came."""
+    start, (part, chunk) = time.monotonic(), pair
+    part.flush(chunk)
+    return start

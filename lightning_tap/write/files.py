@@ -19,7 +19,7 @@ from lightning_tap.format.parts import PartInfo
 from lightning_tap.format.tables import TableLayout, table_of
 from lightning_tap.store import Store
 from lightning_tap.write.part_files import PartFiles, WriteContext
-from lightning_tap.write.storage import RunStorage
+from lightning_tap.write.storage import ForEach, RunStorage
 from lightning_tap.write.table import TableFiles, block_shape
 
 __all__ = ["PartFiles", "RunFiles"]
@@ -34,6 +34,7 @@ class RunFiles:
         store: Where the run is.
         compression: The setting of that name.
         storing: Gives the context for each single call to the store.
+        for_each: Spreads the calls of a commit over threads.
         encoding: Gives the context that is held while a chunk takes the CPU.
         is_behind: Says whether the backlog is large.
         notify: Takes a warning for the user.
@@ -45,11 +46,12 @@ class RunFiles:
         compression: str,
         *,
         storing: Callable[[], AbstractContextManager[object]],
+        for_each: ForEach,
         encoding: Callable[[], AbstractContextManager[object]],
         is_behind: Callable[[], bool],
         notify: Callable[[str], object],
     ) -> None:
-        self._storage = RunStorage(store, storing)
+        self._storage = RunStorage(store, storing, for_each)
         self._context = WriteContext(self._storage, compression, encoding, is_behind, notify)
         self._entries: dict[str, PartEntry] = {}
         self._tables: dict[str, TableEntry] = {}
@@ -101,7 +103,7 @@ class RunFiles:
             entries[part.path] = part.commit(rows[part]())
 
         storage.for_each(self._write_group, self._new_groups(entries))
-        storage.for_each(commit_part, rows)
+        storage.for_each(commit_part, list(rows))
         storage.sync_folders()
         self._entries.update({path: entry for path, entry in entries.items() if entry})
         self._tables |= {part.path: part.contents for part in rows if isinstance(part, TableFiles)}
@@ -112,7 +114,7 @@ class RunFiles:
         _log.debug("committed %d parts in %.3f s", len(rows), time.perf_counter() - started)
 
     def close(self) -> None:
-        """Release the workers' buffers, and end the threads of a commit that is under way."""
+        """Release the workers' buffers, and delete what no commit has taken."""
         self._storage.close()
         self._context.per_thread = threading.local()
 

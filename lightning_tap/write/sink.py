@@ -60,6 +60,7 @@ class StreamSink(StreamInfo):
         self.recorded_bytes = 0
         self._sink = sink
         self._signatures: dict[tuple[Any, ...], Signature] = {}
+        self._latest: tuple[tuple[Any, ...], Signature | None] = (), None
 
     def append(
         self, value: Any, call: int = 0, repeat: int = 0, scale: Tensor | None = None
@@ -82,9 +83,11 @@ class StreamSink(StreamInfo):
         if type(value) not in PLAIN_TYPES:
             return None
         try:
-            signature = self._signatures.get(
-                (value.shape, value.dtype, value.device, scale is None)
-            )
+            key = value.shape, value.dtype, value.device, scale is None
+            latest_key, signature = self._latest
+            if key != latest_key:  # comparing takes half as long as hashing
+                signature = self._signatures.get(key)
+                self._latest = key if signature else (), signature
             return signature if signature and has_memory(value) else None
         except RuntimeError:  # a nested tensor has no shape, and a sparse or vmapped one no memory
             return None

@@ -179,9 +179,9 @@ class GpuSlabs(Slabs):
             return None
         buffer, dtype = self._slab.memory, signature.torch_dtype
         if size == signature.size:
-            target = buffer.view(offset, dtype, signature.shape)
+            target = buffer.view((signature, offset), offset, dtype, signature.shape)
             return buffer.write(_copy, target, tensor.detach(), scale)
-        target = buffer.view(offset, dtype, (size // dtype.itemsize,))
+        target = buffer.view((dtype, offset, size), offset, dtype, (size // dtype.itemsize,))
         for pair in _paired_views(target, tensor.detach(), start // dtype.itemsize):
             buffer.write(_copy, *pair, scale)
         return None
@@ -191,10 +191,15 @@ class GpuSlabs(Slabs):
     ) -> None:
         """Record whole tensors of one dtype that need no cast, in one launch."""
         if self._slab and rows:
-            view = self._slab.memory.view
-            targets = [view(row[1], row[0].torch_dtype, row[0].shape) for row in rows]
+            buffer = self._slab.memory
+            targets = [
+                buffer.views[row]
+                if row in buffer.views
+                else buffer.view(row, row[1], row[0].torch_dtype, row[0].shape)
+                for row in rows
+            ]
             with torch.inference_mode():  # in place of detaching each
-                self._slab.memory.write_many(targets, tensors)
+                buffer.write_many(targets, tensors)
             self.rows += rows
 
     def seal(self, segment: Segment) -> None:

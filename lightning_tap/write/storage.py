@@ -1,32 +1,32 @@
-"""A writer's access to its store: watched calls, folders, groups and parallel requests."""
+"""A writer's access to its store: watched calls, and the folders that need a sync."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import TypeVar
+from typing import Any
 
 from lightning_tap.format.names import OWN
 from lightning_tap.store import Bytes, Store
 
-T = TypeVar("T")
+ForEach = Callable[[Callable[[Any], Any], Sequence[Any]], object]
+"""Calls a function on each item, on several threads."""
 
-_SYNC_THREADS = 4  # a file system merges the syncs that reach it at once
 _CLEANING_SECONDS = 1.0
 
 
 class RunStorage:
     """Knows which folders exist, and which have entries that are not durable yet."""
 
-    def __init__(self, store: Store, calling: Callable[[], AbstractContextManager[object]]) -> None:
-        self.store = store
+    def __init__(
+        self, store: Store, calling: Callable[[], AbstractContextManager[object]], for_each: ForEach
+    ) -> None:
+        self.store, self.for_each = store, for_each
         self.calling = calling
         """Gives the context in which each single call to the store is made."""
         self.temporary_keys: set[str] = set()
         """The files that wait for a commit to rename them."""
         self._folders = {"", OWN}
         self._unsynced: set[str] = set()
-        self._is_closed = False
 
     def make_folders(self, path: str) -> None:
         """Make a folder and those above it, unless that is done. Any thread may call this."""
@@ -51,43 +51,8 @@ class RunStorage:
         if self.store.needs_syncs:
             self.for_each(self._sync_folder, sorted(folders))
 
-    def for_each(self, function: Callable[[T], object], items: Iterable[T]) -> None:
-        """Call a function on each item, on several threads, and raise the first error.
-
-        The threads are daemons, unlike an executor's, so hung storage can't keep the process alive.
-        """
-        waiting, errors = deque(items), list[BaseException]()
-
-        def work() -> None:
-            while not (errors or self._is_closed):
-                try:
-                    item = waiting.popleft()
-                except IndexError:
-                    return
-                try:
-                    function(item)
-                except BaseException as error:
-                    errors.append(error)
-
-        threads = []
-        for _ in range(min(len(waiting), max(self.store.requests, _SYNC_THREADS)) - 1):
-            thread = threading.Thread(target=work, name="tap-commit-request", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # some versions of Python start no thread while they exit
-                break
-            threads.append(thread)
-        work()
-        for thread in threads:
-            thread.join()
-        if errors:
-            raise errors[0]
-        if waiting:
-            raise RuntimeError("the writer was closed during a commit")
-
     def close(self) -> None:
-        """End the threads of a commit that is under way, and delete what no commit has renamed."""
-        self._is_closed = True
+        """Delete the files that no commit has renamed."""
         if self.temporary_keys:
             # On a thread, since the writer may be closing because the storage hangs.
             thread = threading.Thread(target=self._remove_temporary, name="tap-clean", daemon=True)

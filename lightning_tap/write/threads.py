@@ -8,14 +8,18 @@ import threading
 import time
 import traceback
 from _thread import LockType
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 import torch
 
 from lightning_tap.errors import TapError
 
+T = TypeVar("T")
+R = TypeVar("R")
 Job = Callable[[], None]
 Submit = Callable[[Job], None]
 Condition = Callable[[], object]
@@ -176,6 +180,21 @@ class ThreadGroup:
 
         submit(mark)
         return lambda: passed
+
+    def map(self, submit: Submit, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Have some of the threads call a function on each item. Results come in any order."""
+        results: list[R] = []
+
+        def call(item: T) -> None:
+            result = function(item)
+            with self.lock:
+                results.append(result)
+                self.notify()
+
+        for item in items:
+            submit(partial(call, item))
+        self.wait(lambda: len(results) == len(items))
+        return results
 
     def wait(self, is_ready: Condition, tick: Job | None = None, until: float = math.inf) -> None:
         """Sleep until `is_ready()`, which is called under `lock`, or until a monotonic time.

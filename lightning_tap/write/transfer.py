@@ -33,7 +33,7 @@ import ctypes
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
@@ -197,18 +197,21 @@ class DeviceBuffer:
         # segment, which the next step needs whole. Memory from inference mode would be read-only.
         with torch.inference_mode(False):
             self.memory = cuda.allocate_on(size, self._side)
-        self._views: dict[tuple[int, torch.dtype, tuple[int, ...]], Tensor] = {}
+        self.views: dict[Hashable, Tensor] = {}
+        """Each step starts a slab afresh, so the same views serve again and again."""
         self._allocated = event_on(cuda, self._side)
         self._writers: list[Any] = []
 
-    def view(self, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        """Return some of the memory as a tensor. Each step starts afresh, so views are kept."""
-        if (view := self._views.get((offset, dtype, shape))) is None:
-            if len(self._views) >= _MOST_VIEWS:
-                self._views.clear()
+    def view(
+        self, key: Hashable, offset: int, dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> Tensor:
+        """Return some of the memory as a tensor, which `views` keeps under the key."""
+        if (view := self.views.get(key)) is None:
+            if len(self.views) >= _MOST_VIEWS:
+                self.views.clear()
             with torch.inference_mode(False):  # or it could not be written outside that mode
                 raw = self.memory[offset : offset + math.prod(shape) * dtype.itemsize]
-                self._views[offset, dtype, shape] = view = raw.view(dtype).view(shape)
+                self.views[key] = view = raw.view(dtype).view(shape)
         return view
 
     def write(self, kernel: Callable[..., None], target: Tensor, *inputs: Tensor | None) -> None:

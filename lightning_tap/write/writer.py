@@ -45,6 +45,8 @@ from lightning_tap.write.threads import (
 from lightning_tap.write.window import DEVICE_FAILURE, FlightRecorder
 from lightning_tap.write.workers import WorkerConfig, Workers
 
+_SYNC_THREADS = 4  # a file system merges the syncs that reach it at once
+
 _log = logging.getLogger(__name__)
 
 
@@ -106,11 +108,13 @@ class Writer(RecordSink):
         self._undo.push(self._guard.cancel)
         self._undo.push(threads.shutdown)
         self._workers = workers = Workers(config, threads)
+        requests = threads.start("request", max(store.requests, _SYNC_THREADS))
         far_behind = min(32 << 20, memory // 16)
         self._files = files = RunFiles(
             store,
             settings.compression,
             storing=threads.storing,
+            for_each=partial(threads.map, requests),
             encoding=workers.encoding,
             is_behind=lambda: workers.backlog_bytes > far_behind,
             notify=self._notify,

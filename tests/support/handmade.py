@@ -28,6 +28,7 @@ def write_run(path, ranks, chunk_bytes=1 << 20, folded=1, offsets=None, steps=No
     for rank, streams in enumerate(ranks):
         hooks = {
             "storing": nullcontext,
+            "for_each": store.map,
             "encoding": nullcontext,
             "is_behind": bool,
             "notify": print,
