@@ -110,12 +110,16 @@ class Committer:
 
     def _commit(self, packer: Packer, ticket: int) -> float:
         """Commit, and return the seconds that it took, apart from waiting for the backlog."""
-        marker = self._describe(self.marker)  # first: the state is set after the last step
+        # The state is set after the last step, and a note may come with any step that is taken.
+        state = self._describe(self.marker).state
         last_steps, partial_steps, triggers, rows, cells = packer.take()
         with self._threads.lock:
             self._taken = ticket
             self._threads.notify()
-        marker = replace(marker, steps=last_steps, partial=partial_steps, triggers=triggers)
+        marker = self._describe(self.marker)
+        marker = replace(
+            marker, state=state, steps=last_steps, partial=partial_steps, triggers=triggers
+        )
         if not (rows or cells) and marker == self.marker:
             return 0.0
         chunks = [(part, chunk) for part in rows for chunk in part.unwritten_chunks()]

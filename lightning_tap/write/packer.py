@@ -66,15 +66,19 @@ class Packer:
         """Say whether the logs that wait take more than their share of memory."""
         return self._log_bytes - self._packed_log_bytes > self._most_log_bytes
 
+    def expect(self, segment: Segment) -> None:
+        """Count a segment that training sends off. It may have to wait for a GPU first."""
+        self._log_bytes += _SEGMENT_BYTES + _ROW_BYTES * len(segment.rows)
+        segment.log_bytes = self._log_bytes
+
     def put(self, segment: Segment) -> None:
-        """Take a segment."""
+        """Take a segment that has reached the host."""
         if segment.downloads:
             segment.fill_downloads()
         self._arrived_bytes += sum(place.size for place in segment.places.values())
-        self._log_bytes += _SEGMENT_BYTES + _ROW_BYTES * len(segment.rows)
         self.step_count += segment.ends_step
         self._inbox.append(segment)
-        step, waiting = segment.step, self._log_bytes - self._packed_log_bytes
+        step, waiting = segment.step, segment.log_bytes - self._packed_log_bytes
         if step.in_window or step.reasons or waiting > self._most_log_bytes // 2:
             self.after_packing(_nothing)
 
@@ -110,12 +114,13 @@ class Packer:
         return Finished(*steps, triggers, dumped_rows | rows, dumped_cells | cells)
 
     def _pack(self, job: Job) -> None:
-        totals = self._arrived_bytes, self._log_bytes
+        arrived_bytes = self._arrived_bytes
         segments = [self._inbox.popleft() for _ in range(len(self._inbox))]
         for run in self._equal_runs(segments):
             self._pack_run(run)
         with self._threads.lock:
-            self._packed_bytes, self._packed_log_bytes = totals
+            self._packed_bytes = arrived_bytes
+            self._packed_log_bytes = segments[-1].log_bytes if segments else self._packed_log_bytes
             self._threads.notify()
         job()
 

@@ -47,6 +47,7 @@ class StreamInfo:
 
     name: StreamName
     spec: StreamSpec
+    recorded_bytes: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -155,6 +156,8 @@ class Segment:
     """Numbers that training wants to see, each with its offset."""
     ends_step: bool = False
     is_sealed: bool = False
+    log_bytes: int = 0
+    """About how much memory its log and all those before it have taken."""
 
     def repeats(self, earlier: "Segment") -> bool:
         """Say whether it has the same log as another, and lies right behind it."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +41,6 @@ from lightning_tap.write.threads import FAILURES
 
 __all__ = ["Download", "RecordSink", "StreamSink", "StreamSpec"]
 
-T = TypeVar("T")
 _Group = list[tuple[int, Signature]]
 """Tensors that one launch can copy, each with its index among the values."""
 
@@ -57,7 +56,6 @@ class StreamSink(StreamInfo):
 
     def __init__(self, name: StreamName, spec: StreamSpec, sink: "RecordSink") -> None:
         super().__init__(name, spec)
-        self.recorded_bytes = 0
         self._sink = sink
         self._signatures: dict[tuple[Any, ...], Signature] = {}
         self._latest: tuple[tuple[Any, ...], Signature | None] = (), None
@@ -71,7 +69,6 @@ class StreamSink(StreamInfo):
         """
         if signature := self.known_signature(value, scale):
             self._sink.record(signature, value, scale, call, repeat)
-            self.recorded_bytes += signature.recorded_size
         elif is_dense(value):
             self.append_prepared(Prepared(value), call, repeat, scale)
         else:
@@ -112,7 +109,6 @@ class StreamSink(StreamInfo):
                 self._signatures.clear()
             signature = self._signatures[key] = self._describe(tensor, value, is_scaled)
         self._sink.record(signature, tensor, scale, call, repeat)
-        self.recorded_bytes += signature.recorded_size
 
     def _describe(self, tensor: Tensor, value: Prepared, is_scaled: bool) -> Signature:
         dtype = _stored_dtype(tensor.dtype, is_scaled, self.spec.cast)
@@ -148,7 +144,11 @@ class RecordSink(ABC):
         """The open segment; None between steps."""
         self._order = 0
         self._is_counted = True
-        self._is_copying = self._has_gpu = False
+        self._has_gpu = False
+        self._is_busy = False
+        """Whether the segment is being changed. Under the lock, only a signal handler sees that."""
+        self._reasons: list[str] = []
+        """Triggers that no step has taken yet."""
 
     @abstractmethod
     def _new_slabs(self, device: torch.device) -> Slabs:
@@ -192,20 +192,24 @@ class RecordSink(ABC):
     ) -> None:
         """Begin a step. `in_window` says that its stage has a flight recorder."""
         with self.lock:
-            self._step = Step(stage, step, position, in_window, self._step.count + in_window)
+            segment = Segment(Step(stage, step, position, in_window, self._step.count + in_window))
+            self._step, self._segment = segment.step, segment if self.is_open else None
             self._order, self._is_counted = 0, False
-            self._segment = Segment(self._step) if self.is_open else None
 
     def end_step(self, partial: bool = False) -> None:
         """End the step, if one is under way. `partial` says that an exception ended it."""
         try:
             with self.lock:
                 try:
+                    self._is_busy = True
                     self._end_step(partial)
                 finally:  # last, so that a signal handler never counts a step that it can't flush
+                    self._is_busy = False
                     if not self._is_counted:
                         self.next_steps[self._step.stage] = self._step.number + 1
                         self._is_counted = True
+                if self._reasons:
+                    self._in_a_step()
         except FAILURES as error:
             self.fail(error, may_raise=not partial)  # the user's own exception matters more
 
@@ -216,14 +220,15 @@ class RecordSink(ABC):
         slabs = signature.slabs
         try:
             with self.lock:
-                if (offset := slabs.used) + signature.room <= slabs.room and not self._is_copying:
+                if (offset := slabs.used) + signature.room <= slabs.room and not self._is_busy:
                     try:
-                        self._is_copying, slabs.used = True, offset + signature.room
+                        self._is_busy, slabs.used = True, offset + signature.room
                         self._order += 1
                         slabs.copy(offset, signature, tensor, scale, 0, signature.size)
+                        signature.stream.recorded_bytes += signature.recorded_size
                         return slabs.rows.append((signature, offset, call, repeat, self._order - 1))
                     finally:
-                        self._is_copying = False
+                        self._is_busy = False
         except FAILURES as error:
             return self.fail(error)
         return self._in_a_step(
@@ -239,7 +244,10 @@ class RecordSink(ABC):
         """
         with self.lock:
             first, left = self._order, list(range(len(streams)))
+            is_late = not (self._segment or self._is_busy)
             try:
+                if is_late:  # a commit shows all of them or none
+                    self._reopen_step()
                 if self._has_gpu and not torch_api.dispatch_mode_count():
                     together = partial(self._copy_together, streams, values, repeat)
                     left = self._in_a_step(together) or []
@@ -251,6 +259,8 @@ class RecordSink(ABC):
                 return refused
             finally:
                 self._order = first + len(streams)
+                if is_late:
+                    self.end_step()
 
     def download(self, numbers: Tensor) -> Download:
         """Start to copy a small tensor to the host as float32, without waiting for its device.
@@ -278,7 +288,10 @@ class RecordSink(ABC):
         """Have the flight recorder dump the steps around the latest; False if it has none."""
         if not (self.is_open and self._step.count >= 0):
             return False
-        self._in_a_step(lambda: self._step.reasons.append(reason))
+        with self.lock:
+            self._reasons.append(reason)
+            if not (self._segment or self._is_busy):  # else the end of the step takes it
+                self._in_a_step()
         return True
 
     def slabs_of(self, device: torch.device) -> Slabs:
@@ -289,22 +302,25 @@ class RecordSink(ABC):
                 self._has_gpu |= isinstance(slabs, GpuSlabs)
             return self._slabs[device]
 
-    def _in_a_step(self, action: Callable[[], T]) -> T | None:
+    def _in_a_step(self, action: Callable[[], object] = lambda: None) -> Any:
         """Copy under the lock, in the step under way or else in the last. Not if it is closed."""
         try:
             with self.lock:
-                if self._is_copying:
+                if self._is_busy:
                     raise RuntimeError(_INTERRUPTED)
-                self._finish_hand_over()
-                is_late = self._segment is None
+                is_late = False
                 try:
-                    self._is_copying = True
+                    self._is_busy = True
+                    self._finish_hand_over()
+                    is_late = self._segment is None
                     self._reopen_step()
                     return action() if self.is_open else None
                 finally:
-                    self._is_copying = False
-                    if is_late:
-                        self._end_step(False)
+                    try:
+                        if is_late:
+                            self._end_step(False)
+                    finally:
+                        self._is_busy = False
         except FAILURES as error:
             self.fail(error)
             return None
@@ -312,8 +328,8 @@ class RecordSink(ABC):
     def _reopen_step(self) -> None:
         if self.is_open and not self._segment:
             last = self._step
-            self._step = Step(last.stage, last.number, last.position, last.in_window, last.count)
-            self._segment = Segment(self._step)
+            late = Segment(Step(last.stage, last.number, last.position, last.in_window, last.count))
+            self._step, self._segment = late.step, late
 
     def _record_in_pieces(
         self, signature: Signature, tensor: Tensor, scale: Tensor | None, call: int, repeat: int
@@ -322,6 +338,7 @@ class RecordSink(ABC):
         for segment, piece, offset in self._copy_pieces(signature, tensor, scale):
             is_whole = piece.size == signature.size
             segment.rows.append((signature if is_whole else piece, offset, call, repeat, order))
+        signature.stream.recorded_bytes += signature.recorded_size
 
     def _download(self, numbers: Tensor, download: Download) -> None:
         numbers = on_cpu_or_cuda(numbers)
@@ -397,6 +414,7 @@ class RecordSink(ABC):
         self._finish_hand_over()
         if segment := self._segment:
             segment.step.is_partial, segment.step.loss_is_scaled = is_partial, self.loss_is_scaled
+            segment.step.reasons, self._reasons = segment.step.reasons + self._reasons, []
             segment.ends_step = True
             self._hand_over()
 

@@ -221,22 +221,15 @@ class Writer(RecordSink):
         self._issue_notices(may_raise=not failed)
 
     def fail(self, error: BaseException, may_raise: bool = True) -> None:
-        error, threads = (
-            error if isinstance(error, WriteError) else device_error(error),
-            self._threads,
-        )
-        with threads.lock:
-            is_first, self.has_failed = not self.has_failed, True
-        if is_first and threads.is_exiting:  # the exception that ends the process matters more
-            may_raise = False
-        if is_first:  # another thread may meet the same error, and must not cut this one short
-            with signals_held(), self._stopping:
-                try:
-                    if isinstance(error, DeviceError) and self.is_open:
-                        self._save_finished_steps()
-                finally:
-                    threads.fail(TapError(str(error)))  # its traceback would keep tensors alive
-                    self._shut_down()
+        threads = self._threads
+        with signals_held():
+            error = error if isinstance(error, WriteError) else device_error(error)
+            with threads.lock:
+                is_first, self.has_failed = not self.has_failed, True
+            if is_first and threads.is_exiting:  # the exception that ends the process matters more
+                may_raise = False
+            if is_first:  # another thread may meet the same error, and must not cut this one short
+                self._stop(error)
         message = f"{threads.error(error)}. Recording has stopped; what was committed can be read"
         if may_raise and self._settings.on_error == "raise":
             hint = "To train on regardless, write on_error='warn'"
@@ -263,6 +256,7 @@ class Writer(RecordSink):
         return self._gpus[cuda]
 
     def _send(self, segment: Segment) -> None:
+        self._packer.expect(segment)
         if self._downloader:
             self._downloader.submit(partial(self._downloader.download, segment))
         else:
@@ -284,7 +278,7 @@ class Writer(RecordSink):
         if threads.device_failure:
             raise threads.device_failure
         if packer.is_behind():
-            threads.wait(lambda: not packer.is_behind())
+            threads.wait_for_device(lambda: not packer.is_behind())
         # The rest of this share is for the log, and for entries that are being committed.
         if packer.index_bytes > self._budget.index_bytes // 2:
             threads.wait(self._committer.ask(until_taken=True))
@@ -336,6 +330,15 @@ class Writer(RecordSink):
             self._packer.after_packing(partial(self._flight.dump_now, reason))
         self._committer.ask()
 
+    def _stop(self, error: WriteError) -> None:
+        with self._stopping:
+            try:
+                if isinstance(error, DeviceError) and self.is_open:
+                    self._save_finished_steps()
+            finally:
+                self._threads.fail(TapError(str(error)))  # its traceback would keep tensors alive
+                self._shut_down()
+
     def _save_finished_steps(self) -> None:
         with suppress(WriteError):
             self._threads.shorten_timeout()
@@ -364,7 +367,7 @@ class Writer(RecordSink):
             is_unsure = True
             transfer.never_free([b.memory for b in budget.device.buffers | budget.pinned.buffers])
         self._packer.clear()
-        if not self._is_copying:  # or this is a signal handler, and the copy will go on
+        if not self._is_busy:  # or this is a signal handler, and the copy will go on
             for pool in (budget.slabs, budget.pinned, budget.chunks, budget.device):
                 pool.clear()
         if self._gpus and not is_unsure:  # it waits for the device, which may hang
@@ -373,7 +376,7 @@ class Writer(RecordSink):
     def _disown(self) -> None:
         # A forked child has none of the threads, and a lock may have been held at the fork.
         self.lock, self._stopping = threading.RLock(), threading.RLock()
-        self._undo, self._is_copying, self._is_inherited = UndoStack(), False, True
+        self._undo, self._is_busy, self._is_inherited = UndoStack(), False, True
         self._refuse_records()
 
     # Telling training.

@@ -1,6 +1,7 @@
 """Records of many steps share slabs, and the packer sorts them into streams."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import zarr
 from torch import nn
 
 from lightning_tap import ConfigError, DataSaver, Recorder, TapWarning, open_run
+from lightning_tap.write.packer import Packer
 from tests.support.checks import assert_same
-from tests.support.gpu import World
+from tests.support.gpu import World, pretend_on
+from tests.support.storage import eventually
 
 
 @pytest.mark.parametrize("simulated", [False, True])
@@ -67,6 +70,28 @@ def test_an_empty_first_record_does_not_choose_the_chunks(tmp_path, flushed):
     found = parts("empty first", [tokens[:0], tokens, tokens[:0], tokens])
     assert found.pop(2048) == parts("plain", [tokens, tokens])[2048]
     assert list(found) == [0] * flushed
+
+
+def test_a_commit_that_waits_for_the_packer_knows_the_names_of_all_that_it_takes(monkeypatch, path):
+    is_waiting, may_go_on, take = threading.Event(), threading.Event(), Packer.take
+    monkeypatch.setattr(Packer, "take", lambda p: (is_waiting.set(), may_go_on.wait(), take(p))[2])
+    with DataSaver(path, commit_seconds=0.01) as saver:
+        is_waiting.wait()
+        saver.save({"long" * 100: torch.ones(1)})  # whose folder is a hash
+        may_go_on.set()
+        assert eventually(lambda: open_run(path).streams) == ["long" * 100]
+
+
+def test_steps_without_records_do_not_pile_up_behind_a_busy_gpu(monkeypatch, path):
+    world = World(monkeypatch, 0, for_cpu=False)
+    with DataSaver(path, host_memory="1MiB") as saver:
+        threading.Timer(0.5, end_the_hang := world.gpu("cuda:0").hang()).start()
+        saver.save({"x": pretend_on("cuda:0", torch.ones(1))})
+        for _ in range(100):
+            saver.save({})
+        has_ended = not world.gpu("cuda:0").default.queue
+        end_the_hang()
+    assert has_ended
 
 
 def save_too_many_streams(path, **settings):

@@ -1,8 +1,10 @@
 """The flight recorder, on values that tell their step."""
 
+import itertools
 import math
 import random
 import re
+import signal
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 from lightning_tap import ConfigError, Recorder, TapWarning, open_run
 from tests.support import gpu
 from tests.support.checks import assert_same, files_of, run_python
+from tests.support.signals import signal_at_call
 
 NAME = "train/output/self"
 
@@ -212,6 +215,30 @@ def test_an_overflow_that_the_scaler_skips_is_no_trigger(path, record):
     scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
     train(path, 5, scaler, record=record)
     assert (scaler.get_scale(), reasons(path)) == (4, [])
+
+
+@pytest.mark.slow
+def test_a_signal_handler_can_trigger_at_any_call_of_a_step(tmp_path, sweep):
+    rules = [{"layers": "self", "window": {"before": 9}}, {"layers": "self", "record": "input"}]
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: recorder.trigger())
+    try:
+        for call in sweep(itertools.count(), one_in=3, always=[20]):
+            model, path, was_sent = nn.Identity(), tmp_path / str(call), []
+            with Recorder(model, path, rules=rules, quiet=True) as recorder:
+                for step in range(3):
+                    at = call if step == 1 else -1
+                    with signal_at_call(at, signal.SIGUSR1, "lightning_tap.write") as sent:
+                        with recorder.step():
+                            model(value(step))
+                    was_sent += sent
+            if not was_sent:
+                break
+            assert dumped(path) == [0, 1, 2], was_sent
+            assert open_run(path)["train/input/self"].index["step"].tolist() == [0, 1, 2], was_sent
+            assert reasons(path) in ([(0, "manual")], [(1, "manual")]), was_sent
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert call > 20
 
 
 def test_a_trigger_needs_a_window(path):
