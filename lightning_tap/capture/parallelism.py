@@ -23,8 +23,6 @@ from lightning_tap.format.parts import Group
 from lightning_tap.tensors import dtensor
 from lightning_tap.write.sink import StreamSpec
 
-_DDP, _DEEPSPEED = "DistributedDataParallel", "DeepSpeedEngine"
-_PIPELINES = {"_PipelineStageBase", "PipelineEngine"}
 _OUTSIDE_THE_MODEL = re.compile(r"@\d")
 """How the optimizer's state begins for a parameter that the model doesn't have."""
 
@@ -76,7 +74,7 @@ class Parallelism:
         layers, world_size = rule_set.layers, rule_set.world_size
         if world_size == 1 or not (dist.is_available() and dist.is_initialized()):
             return cls()
-        root, wrappers = layers.root, _wrappers_in_process()
+        root = layers.root
         with shards_in_place(root):
             tensors = {
                 layers.plain_key(key): tensor
@@ -84,7 +82,7 @@ class Parallelism:
                 for key, tensor in named(remove_duplicate=False)
             }
             ranks, split_layers = _tensor_parallelism(layers)
-        synced = {id(t) for wrapper in wrappers for t in _kept_equal(wrapper, world_size)}
+        synced = set(map(id, _kept_equal(world_size)))
         own = {
             name
             for name, tensor in tensors.items()
@@ -92,7 +90,7 @@ class Parallelism:
         }
         # Megatron marks the weights that it has split. Which ranks share a batch is then unknown.
         is_cut_by_hand = any(getattr(t, "tensor_model_parallel", False) for t in tensors.values())
-        if is_cut_by_hand or any(_class_names(type(each)) & _PIPELINES for each in wrappers):
+        if is_cut_by_hand or _has_pipeline():
             return cls(world_size, False, batch_group=Group(0, world_size))
         if len(ranks) == world_size:  # the layers that are not split are run by every rank alike
             own.clear()
@@ -100,30 +98,37 @@ class Parallelism:
         return cls(world_size, len(own) < len(tensors), frozenset(own), group, split_layers)
 
 
-def _class_names(cls: type) -> set[str]:
-    return {each.__name__ for each in cls.__mro__}
+def _instances(cls: type | None) -> list[Any]:
+    """Find the live objects of a class. Users pass a module, which doesn't know its wrapper."""
+    classes = [cls] if cls else []
+    for each in classes:  # the loop appends to it
+        classes += each.__subclasses__()
+    referrers = gc.get_referrers(*classes) if cls else []
+    return [each for each in referrers if cls and issubclass(type(each), cls)]
 
 
-def _wrappers_in_process() -> list[Any]:
-    """Find DDP and the like. A module doesn't know its wrapper, and users often pass the module."""
-    objects = gc.get_objects()
-    wanted = {_DDP, _DEEPSPEED, *_PIPELINES}
-    classes = {cls for cls in set(map(type, objects)) if _class_names(cls) & wanted}
-    return [each for each in objects if type(each) in classes]
+def _class_if_imported(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, None)
 
 
-def _kept_equal(wrapper: Any, world_size: int) -> Iterator[Tensor]:
-    """Yield the tensors that a wrapper keeps equal on all ranks."""
-    classes, module = _class_names(type(wrapper)), getattr(wrapper, "module", None)
-    if module is None:  # its constructor has raised
-        return
-    if _DDP in classes and wrapper.process_group.size() == world_size:
-        buffers = module.named_buffers() if wrapper.broadcast_buffers else ()
-        for name, tensor in (*module.named_parameters(), *buffers):
-            if name not in wrapper.parameters_to_ignore:
-                yield tensor
-    elif _DEEPSPEED in classes and wrapper.dp_world_size == world_size:
-        yield from (each for each in module.parameters() if getattr(each, "allreduce", True))
+def _has_pipeline() -> bool:
+    # A stage that torch has traced from a whole model has only this base class in common.
+    stage = _class_if_imported("torch.distributed.pipelining", "PipelineStage")
+    engine = _class_if_imported("deepspeed", "PipelineEngine")
+    return bool(_instances(stage and stage.__base__) or _instances(engine))
+
+
+def _kept_equal(world_size: int) -> Iterator[Tensor]:
+    """Yield the tensors that DDP or DeepSpeed keeps equal on all ranks."""
+    for ddp in _instances(nn.parallel.DistributedDataParallel):
+        # It has no module if its constructor has raised.
+        if hasattr(ddp, "module") and ddp.process_group.size() == world_size:
+            buffers = ddp.module.named_buffers() if ddp.broadcast_buffers else ()
+            named = (*ddp.module.named_parameters(), *buffers)
+            yield from (tensor for name, tensor in named if name not in ddp.parameters_to_ignore)
+    for engine in _instances(_class_if_imported("deepspeed", "DeepSpeedEngine")):
+        if getattr(engine, "dp_world_size", None) == world_size:
+            yield from (each for each in engine.parameters() if getattr(each, "allreduce", True))
 
 
 def _tensor_parallelism(layers: Layers) -> tuple[list[int], dict[tuple[str, str], int]]:

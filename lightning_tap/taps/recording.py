@@ -16,7 +16,7 @@ from lightning_tap.capture.snapshots import Guide
 from lightning_tap.config.settings import TapSettings
 from lightning_tap.config.values import LOOP_STAGES
 from lightning_tap.errors import warn
-from lightning_tap.write.opening import ResumeInfo
+from lightning_tap.write.lineage import ResumeInfo
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.writer import Writer
 

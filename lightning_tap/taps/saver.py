@@ -12,7 +12,7 @@ from lightning_tap.format.index import Position
 from lightning_tap.format.names import StreamName
 from lightning_tap.taps.writing import ClosedByUser
 from lightning_tap.tensors import nesting, values
-from lightning_tap.write.opening import ResumeInfo
+from lightning_tap.write.lineage import ResumeInfo
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.sink import StreamSink, StreamSpec
 from lightning_tap.write.writer import Writer
