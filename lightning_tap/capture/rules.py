@@ -200,7 +200,7 @@ class RuleSet:
         return self.layers.by_name["" if name == ROOT else name]
 
     def stream_count(self, stages: Sequence[str], begun: Collection[str]) -> int:
-        """Estimate how many streams this rank will write.
+        """Estimate how many streams this rank will write, apart from those in tables.
 
         A rule that names no stage counts for those that have begun: the others may never come.
         """
@@ -222,7 +222,8 @@ class RuleSet:
                 else:
                     in_stage += 4
             own = set(rule.stages).intersection(stages if rule.settings.stages else begun)
-            if rule.on_this_rank:
+            is_in_tables = rule.settings.reduce and rule.settings.reduce.is_summary
+            if rule.on_this_rank and not is_in_tables:
                 count += in_stage * len(own)
         return count
 
