@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.readable import readable
 from lightning_tap.capture.reduce.apply import dense_shape
 from lightning_tap.capture.router import StreamRouter
-from lightning_tap.capture.rules import NO_RULES, ResolvedRule
+from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.values import PROBE
 from lightning_tap.errors import ConfigError
 from lightning_tap.format.masks import MASK_PREFIX, is_attention_mask
@@ -24,14 +23,11 @@ from lightning_tap.tensors import nesting, values, wrappers
 class Batches(Kind):
     """Records the leaves that the rules pick, and the structure that rebuilds the batch."""
 
-    def __init__(self, router: StreamRouter, coverage: Coverage) -> None:
-        self._router, self._coverage, self._rules = router, coverage, NO_RULES
-
-    def begin_step(self, step: Step) -> None:
-        self._rules = step.rules
+    def __init__(self, router: StreamRouter) -> None:
+        self._router = router
 
     def before_forward(self, batch: Any) -> None:
-        router, coverage, active = self._router, self._coverage, self._rules
+        router, coverage, active = self._router, self._router.coverage, self._router.rules
         if "batch" not in active.by_kind:
             return
         nest = nesting.Nest(batch)
@@ -65,15 +61,12 @@ class Batches(Kind):
 class MaskRecorder(Kind):
     """Takes the masks that the layers' rules name out of each batch, and stores them."""
 
-    def __init__(
-        self, rules: Sequence[ResolvedRule], router: StreamRouter, coverage: Coverage
-    ) -> None:
-        self._rules, self._router, self._coverage, self._due = rules, router, coverage, NO_RULES
+    def __init__(self, rules: Sequence[ResolvedRule], router: StreamRouter) -> None:
+        self._rules, self._router = rules, router
         self._checked_stages: set[str] = set()
         self._found_paths: set[str] = set()
 
     def begin_step(self, step: Step) -> None:
-        self._due = step.rules
         self._router.masks.use({})
 
     def on_inputs(self, inputs: Any, has_same_rows: bool) -> None:
@@ -88,7 +81,7 @@ class MaskRecorder(Kind):
         if router.stage not in self._checked_stages:
             self._checked_stages.add(router.stage)
             self._check_first(_leaves(inputs))
-        due = (rule.settings for rule in self._rules if rule in self._due.rules)
+        due = (rule.settings for rule in self._rules if rule in router.rules.rules)
         paths = dict.fromkeys(rule.mask for rule in due if rule.mask)
         leaves = _leaves(inputs) if paths else {}
         for path in paths:
@@ -112,7 +105,7 @@ class MaskRecorder(Kind):
         hows = (rule.reduce for rule in rules if not rule.mask)
         unmasked = dict.fromkeys(how.text for how in hows if how and not how.function)
         if unmasked and (path := next(filter(is_attention_mask, leaves), None)):
-            self._coverage.remark(
+            self._router.coverage.remark(
                 f"reduce: {', '.join(unmasked)} ignores the batch's {path}, so padding counts. To "
                 f"leave it out, add mask: {path} to the rule"
             )
@@ -147,12 +140,12 @@ class Losses(Kind):
     """Records a step's losses, each as a call."""
 
     def __init__(self, router: StreamRouter) -> None:
-        self._router, self._rules, self._calls = router, NO_RULES, 0
+        self._router, self._calls = router, 0
 
     def begin_step(self, step: Step) -> None:
-        self._rules, self._calls = step.rules, 0
+        self._calls = 0
 
     def on_loss(self, loss: Any) -> None:
         self._calls += 1
-        for rule, *_ in self._rules.variants("loss"):
+        for rule, *_ in self._router.rules.variants("loss"):
             self._router.route("loss", "loss" + rule.suffix, rule).record(loss, self._calls - 1)

@@ -14,17 +14,15 @@ from lightning_tap.capture.trigger_values import local_values
 from lightning_tap.errors import warn
 from lightning_tap.write.sink import Download, RecordSink
 
-_PROBED_PARAMETERS, _PROBED_ELEMENTS = 7, 32
+_SAMPLED_PARAMETERS, _SAMPLED_ELEMENTS = 7, 32
 
 
 class UpdateCounter(Kind):
     """Counts the steps in which an optimizer steps, or all training steps if none ever does."""
 
-    def __init__(
-        self, first: int, watcher: OptimizerWatcher, router: StreamRouter, sink: RecordSink
-    ) -> None:
-        self._watcher, self._router, self._sink = watcher, router, sink
-        self._probe = WeightProbe(sink, watcher)
+    def __init__(self, first: int, watcher: OptimizerWatcher, router: StreamRouter) -> None:
+        self._watcher, self._router = watcher, router
+        self._weights = WeightSamples(router.sink, watcher)
         self._current = self._next = first
         self._is_by_hand = False
         watcher.listen(self)
@@ -43,22 +41,22 @@ class UpdateCounter(Kind):
         self._current = self._next
 
     def before_forward(self, batch: Any) -> None:
-        if self._needs_probe():
+        if self._needs_samples():
             with self._router.device_errors():
-                self._probe.begin_step()
+                self._weights.begin_step()
 
     def after_update(self, optimizer: Optimizer, is_given: bool) -> None:
         self._next, self._is_by_hand = self._current + 1, False
-        self._probe.note_update()
+        self._weights.note_update()
 
     def finish_step(self) -> None:
         self._next = self.count(step_is_done=True)
-        if not self._needs_probe():
+        if not self._needs_samples():
             return
         with self._router.device_errors():
-            self._probe.end_step()
-        if self._probe.has_changed():
-            self._next += self._probe.steps_since_update
+            self._weights.end_step()
+        if self._weights.has_changed():
+            self._next += self._weights.steps_since_update
             self._current, self._is_by_hand = self._next - 1, True
             warn(
                 "The weights change without a step() of the optimizers, so schedules count steps "
@@ -66,11 +64,11 @@ class UpdateCounter(Kind):
                 "that the Recorder was given, or to trainer.optimizers"
             )
 
-    def _needs_probe(self) -> bool:
-        return self._router.stage == "train" and not self.counts_steps and self._sink.is_open
+    def _needs_samples(self) -> bool:
+        return self._router.stage == "train" and not self.counts_steps and self._router.sink.is_open
 
 
-class WeightProbe:
+class WeightSamples:
     """Notices weights that change while no optimizer steps, without waiting for their device.
 
     A change through `.data` leaves no trace but the values, so a few of those are compared. That
@@ -106,7 +104,7 @@ class WeightProbe:
             self._sample()
 
     def has_changed(self) -> bool:
-        """Say whether most of the probed parameters differ between two samples that have arrived.
+        """Say whether most of the sampled parameters differ between two samples that have arrived.
 
         Some change without any update, as an embedding with `max_norm` does.
         """
@@ -128,9 +126,9 @@ class WeightProbe:
             if parameter.requires_grad
             and not (nn.parameter.is_lazy(parameter) or parameter.is_meta)
         ]
-        smallest = sorted(parameters, key=Tensor.numel)[:_PROBED_PARAMETERS]
+        smallest = sorted(parameters, key=Tensor.numel)[:_SAMPLED_PARAMETERS]
         with torch_api.disable_dispatch_modes():
-            pieces = [local_values(p).reshape(-1)[:_PROBED_ELEMENTS].float() for p in smallest]
+            pieces = [local_values(p).reshape(-1)[:_SAMPLED_ELEMENTS].float() for p in smallest]
         sample = [self._sink.download(piece) for piece in pieces if piece.numel()]
         if self._samples and len(self._samples[0]) != len(sample):  # as when lazy ones are made
             self._samples.clear()

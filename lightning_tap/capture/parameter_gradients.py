@@ -17,11 +17,9 @@ from lightning_tap.capture.kept_tensors import KeptTensors
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.optimizers import OptimizerWatcher, family_of, parameters_of
 from lightning_tap.capture.router import StreamRouter
-from lightning_tap.capture.rules import NO_RULES
 from lightning_tap.capture.scaling import LossScale, left_in_gradients
 from lightning_tap.capture.states import States, Unclipped
 from lightning_tap.tensors.values import UnstorableError
-from lightning_tap.write.sink import RecordSink
 
 
 class ParameterGradients(Kind):
@@ -37,12 +35,10 @@ class ParameterGradients(Kind):
         watcher: OptimizerWatcher,
         scale: LossScale,
         router: StreamRouter,
-        sink: RecordSink,
         counts_steps: Callable[[], bool],
     ) -> None:
         self._states, self._watcher, self._scale = states, watcher, scale
-        self._router, self._sink, self._counts_steps = router, sink, counts_steps
-        self._rules = NO_RULES
+        self._router, self._counts_steps = router, counts_steps
         self._expects_update = True
         """Whether the gradients of this step's backward passes are left for an optimizer."""
         self._has_recorded_backward = False
@@ -62,7 +58,7 @@ class ParameterGradients(Kind):
 
     def begin_step(self, step: Step) -> None:
         self._drop_clones()
-        self._rules, self._has_recorded_backward = step.rules, False
+        self._has_recorded_backward = False
         self._expects_update = step.stage == "train" and not self._counts_steps()
 
     def before_update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
@@ -78,12 +74,12 @@ class ParameterGradients(Kind):
         self._expects_update = True
 
     def _wanted(self) -> Collection[Tensor]:
-        rules = self._rules.by_kind.get("param_grad")
-        return self._states.selected(rules) if rules and self._sink.is_open else ()
+        rules = self._router.rules.by_kind.get("param_grad")
+        return self._states.selected(rules) if rules and self._router.sink.is_open else ()
 
     def _record(self, parameters: Sequence[Tensor], scale: Tensor | None) -> None:
         with self._router.device_errors(), self._kept.in_use():
-            for rules in self._rules.variants("param_grad"):
+            for rules in self._router.rules.variants("param_grad"):
                 self._states.record_gradients(rules, parameters, scale, self._unclipped)
 
     def _around_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

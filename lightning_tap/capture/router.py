@@ -16,7 +16,7 @@ from lightning_tap.capture.masks import Masks
 from lightning_tap.capture.parallelism import Parallelism
 from lightning_tap.capture.reduce.apply import reduce, summarize
 from lightning_tap.capture.reduce.summaries import finish_summaries, is_small
-from lightning_tap.capture.rules import ResolvedRule
+from lightning_tap.capture.rules import NO_RULES, ResolvedRule
 from lightning_tap.config.reductions import Reduction
 from lightning_tap.config.settings import ACTIVATION_KINDS, PARAMETER_KINDS, Rule
 from lightning_tap.errors import TapError, TapWarning
@@ -173,8 +173,10 @@ class StreamRouter:
     def __init__(self, sink: RecordSink, coverage: Coverage, logs: LogQueue) -> None:
         self.stage = ""
         """The stage of the latest step; empty before the first."""
+        self.rules = NO_RULES
+        """The rules that are due in that step."""
         self.parallelism = Parallelism()
-        self._sink, self._coverage = sink, coverage
+        self.sink, self.coverage = sink, coverage
         self._logs = logs
         self._fingerprints, self.masks = FingerprintSources(sink), Masks(sink, coverage)
         self._routes: dict[tuple[str, str, str, bool, bool], Route] = {}
@@ -192,7 +194,7 @@ class StreamRouter:
         settings = rule.settings if rule else _NO_SETTINGS
         key = (self.stage, kind, name, bool(settings.window), settings.log)
         if key not in self._routes:
-            shared = self._sink, self._coverage, self._logs, self._fingerprints, self.masks
+            shared = self.sink, self.coverage, self._logs, self._fingerprints, self.masks
             route = Route(*shared, self.parallelism, self.name(kind, name), rule)
             self._routes.setdefault(key, route)
         return self._routes[key]
@@ -203,7 +205,7 @@ class StreamRouter:
         rest: Sequence[int] = range(len(routes))
         if len(streams) == len(routes):
             with self.device_errors():
-                rest = self._sink.append_many(streams, items, repeat)
+                rest = self.sink.append_many(streams, items, repeat)
         return [index for index in rest if not routes[index].record(items[index], 0, repeat)]
 
     def record_structure(self, kind: str, rules: Sequence[ResolvedRule], structure: object) -> None:
@@ -221,7 +223,7 @@ class StreamRouter:
         except Exception as error:
             if not is_device_failure(error):
                 raise
-            self._sink.fail(error)
+            self.sink.fail(error)
 
 
 def _spec(kind: str, settings: Rule, value: Any) -> StreamSpec:

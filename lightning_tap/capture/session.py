@@ -78,7 +78,7 @@ class Session:
         self._counter = None
         if not loop.update_count:
             first = progress.counts.get("train", 0)
-            self._counter = UpdateCounter(first, self.watcher, router, sink)
+            self._counter = UpdateCounter(first, self.watcher, router)
         self._window_stages = {s for r in self.used.rules if r.settings.window for s in r.stages}
         self._guide, self._probe = guide, settings.probe
         self._latest_training: Step | None = None
@@ -101,25 +101,24 @@ class Session:
             stages = {stage for rule in self._rule_set.rules for stage in rule.stages} - {PROBE}
             kinds.append(ids := SampleIdRecorder(settings.sample_id, stages or {"train"}, router))
         if rules := used.get("sample_grad_norm"):
-            kinds.append(SampleNorms(layers, rules, ids, router, sink, scale))
+            kinds.append(SampleNorms(layers, rules, ids, router, scale))
         if "batch" in used:
-            kinds.append(Batches(router, self.coverage))
+            kinds.append(Batches(router))
         of_layers = [r for r in self.used.rules if set(r.settings.record) & set(ACTIVATION_KINDS)]
         if any(rule.settings.mask or rule.settings.reduce for rule in of_layers):
-            kinds.append(MaskRecorder(of_layers, router, self.coverage))
+            kinds.append(MaskRecorder(of_layers, router))
         if "loss" in used:
             kinds.append(Losses(router))
         if used.keys() & {*PARAMETER_KINDS, "rng"}:
-            kinds.append(states := States(layers, watcher, router, self.coverage))
+            kinds.append(states := States(layers, watcher, router))
             if "param_grad" in used:
-                counts_steps = self._counts_steps
-                kinds.append(ParameterGradients(states, watcher, scale, router, sink, counts_steps))
+                kinds.append(ParameterGradients(states, watcher, scale, router, self._counts_steps))
             if "update" in used:
-                kinds.append(Updates(states, watcher, router, sink))
+                kinds.append(Updates(states, watcher, router))
         if may_be_rerun(self.used):
             kinds.append(Snapshots(self._rule_set, watcher, router))
         if self._window_stages:
-            kinds.append(TriggerValues(self._window_stages, watcher, router, sink))
+            kinds.append(TriggerValues(self._window_stages, watcher, router))
         return [*kinds, self._counter] if self._counter else kinds
 
     def attach(self) -> None:
@@ -214,8 +213,8 @@ class Session:
             self._begun_stages.add(stage)
             sink.expect_streams(self._rule_set.stream_count(self.stages, self._begun_stages))
         sink.begin_step(stage, step.number, step.position, stage in self._window_stages)
-        self._router.stage = stage
         self._step = step if sink.is_open else step._replace(rules=NO_RULES)
+        self._router.stage, self._router.rules = stage, self._step.rules
         self.coverage.note_step(stage, self._step.rules)
         logging_step = self._loop.logging_step
         self._logs.begin_step(logging_step(stage) if logging_step else step.position.global_step)

@@ -19,7 +19,6 @@ from lightning_tap._compat import grad_scaler
 from lightning_tap._compat.containers import state_metadata
 from lightning_tap._compat.hidden_hooks import add_hidden_hook
 from lightning_tap._compat.patching import never_compiled
-from lightning_tap.capture.coverage import Coverage
 from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.layers import Layers
 from lightning_tap.capture.optimizers import Optimization, OptimizerWatcher, parameters_of
@@ -66,11 +65,8 @@ class _Layout:
 class States(Kind):
     """Records the kinds that belong to parameters. Each also gets a structure, to rebuild it."""
 
-    def __init__(
-        self, layers: Layers, watcher: OptimizerWatcher, router: StreamRouter, coverage: Coverage
-    ) -> None:
-        self._layers, self._router, self._coverage = layers, router, coverage
-        self._watcher = watcher
+    def __init__(self, layers: Layers, watcher: OptimizerWatcher, router: StreamRouter) -> None:
+        self._layers, self._router, self._watcher = layers, router, watcher
         self._step: Step | None = None
         self._counts: dict[str, int] = {}
         """For each stage, the update or pass whose state was recorded last."""
@@ -153,7 +149,7 @@ class States(Kind):
         if is_device_failure(error):
             raise error
         reason = f"{type(owner).__name__}.state_dict() raised: {error}"
-        self._coverage.warn_skipped(self._router.name(kind, "*"), reason)
+        self._router.coverage.warn_skipped(self._router.name(kind, "*"), reason)
 
     def _record_metadata(self, rules: Rules, layout: _Layout, metadata: Any) -> None:
         """Record the modules' versions, by which `load_state_dict` knows how to read their keys."""

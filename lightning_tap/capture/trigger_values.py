@@ -16,20 +16,15 @@ from lightning_tap.capture.optimizers import OptimizerWatcher, parameters_of
 from lightning_tap.capture.readable import readable
 from lightning_tap.capture.router import StreamRouter
 from lightning_tap.tensors.values import UnstorableError
-from lightning_tap.write.sink import RecordSink
 
 
 class TriggerValues(Kind):
     """Shows the flight recorder the losses and the gradients of the stages that have a window."""
 
     def __init__(
-        self,
-        stages: Collection[str],
-        watcher: OptimizerWatcher,
-        router: StreamRouter,
-        sink: RecordSink,
+        self, stages: Collection[str], watcher: OptimizerWatcher, router: StreamRouter
     ) -> None:
-        self._stages, self._router, self._sink = stages, router, sink
+        self._stages, self._router, self._sink = stages, router, router.sink
         watcher.listen(self)
 
     def on_loss(self, loss: Any) -> None:

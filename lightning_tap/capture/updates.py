@@ -14,32 +14,26 @@ from lightning_tap.capture.kind import Kind, Step
 from lightning_tap.capture.optimizers import OptimizerWatcher, parameters_of
 from lightning_tap.capture.readable import readable
 from lightning_tap.capture.router import Route, StreamRouter
-from lightning_tap.capture.rules import NO_RULES
 from lightning_tap.capture.states import States
 from lightning_tap.tensors.values import UnstorableError
-from lightning_tap.write.sink import RecordSink
 
 
 class Updates(Kind):
     """Copies the selected parameters just before an optimizer's step, and subtracts after it."""
 
-    def __init__(
-        self, states: States, watcher: OptimizerWatcher, router: StreamRouter, sink: RecordSink
-    ) -> None:
-        self._states, self._router, self._sink = states, router, sink
-        self._rules = NO_RULES
+    def __init__(self, states: States, watcher: OptimizerWatcher, router: StreamRouter) -> None:
+        self._states, self._router = states, router
         self._copies: dict[Optimizer, dict[Tensor, tuple[Tensor, list[Route]]]] = {}
         self._repeats: Counter[Route] = Counter()
         self._kept = KeptTensors()
         watcher.listen(self)
 
     def begin_step(self, step: Step) -> None:
-        self._rules, self._copies, self._repeats = step.rules, {}, Counter()
-        self._kept = KeptTensors()
+        self._copies, self._repeats, self._kept = {}, Counter(), KeptTensors()
 
     def before_update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
-        variants = self._rules.variants("update")
-        if not (variants and self._sink.is_open) or optimizer in self._copies:
+        variants = self._router.rules.variants("update")
+        if not (variants and self._router.sink.is_open) or optimizer in self._copies:
             return
         routes: dict[Tensor, list[Route]] = {own: [] for own in parameters_of(optimizer)}
         for rules in variants:

@@ -48,7 +48,6 @@ from lightning_tap.capture.sample_norms.selection import (
 from lightning_tap.capture.scaling import LossScale
 from lightning_tap.errors import TapError, TapWarning
 from lightning_tap.tensors.values import UnstorableError, is_dense
-from lightning_tap.write.sink import RecordSink
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LAZY_BATCH_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
@@ -145,10 +144,9 @@ class SampleNorms(Kind):
         rules: Sequence[ResolvedRule],
         ids: SampleIdRecorder | None,
         router: StreamRouter,
-        sink: RecordSink,
         scale: LossScale,
     ) -> None:
-        self._layers, self._router, self._sink, self._scale = layers, router, sink, scale
+        self._layers, self._router, self._sink, self._scale = layers, router, router.sink, scale
         self._rules, self._ids = rules, ids
         self._owners: dict[nn.Module, dict[str, str]] = {}
         self._parameters: object = None
@@ -158,7 +156,7 @@ class SampleNorms(Kind):
         self._step: _Step | None = None
         self._times_reached: Counter[tuple[int, str]] = Counter()
         """By a pass's number within its step, how often each parameter got a gradient in it."""
-        self._problems = Problems(sink)
+        self._problems = Problems(router.sink)
         self._rows = Rows(self._problems)
 
     def attach(self, undo: UndoStack) -> None:
