@@ -1,6 +1,7 @@
 """What a training step depends on besides its state and its batch: taking it, and setting it."""
 
 import platform
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -85,14 +86,23 @@ def scheduler_steps(given: Optimization) -> list[int | None]:
 
 def gradient_norm(optimizer: Optimizer) -> Tensor:
     """Return the norm of this rank's gradients, in a few kernels and with no collective."""
-    with torch_api.disable_dispatch_modes():
-        gradients = [local_values(p.grad) for p in parameters_of(optimizer) if p.grad is not None]
-        if not (gradients := [each for each in gradients if each.numel()]):
-            return torch.zeros((), device="cpu")
-        # In bfloat16, a norm would hide most differences.
-        dtype = torch.float64 if any(g.dtype is torch.float64 for g in gradients) else torch.float32
-        norms = torch_api.foreach_norm(gradients, 2, dtype=dtype)
-        return torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
+    groups: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
+    for parameter in parameters_of(optimizer):
+        if (gradient := parameter.grad) is not None:
+            groups[gradient.device, gradient.dtype, is_dense(gradient)].append(gradient)
+    norms = []
+    with torch_api.disable_dispatch_modes(), torch.no_grad():
+        for (device, dtype, are_dense), gradients in groups.items():
+            # What holds for one dense gradient holds for all, and asking each takes as long as
+            # the norms of a small model do.
+            first = local_values(gradients[0])
+            if not (are_dense and first.numel() and (first.device, first.dtype) == (device, dtype)):
+                gradients = list(map(local_values, gradients))
+            wide = torch.promote_types(first.dtype, torch.float32)  # bfloat16 hides differences
+            norms.append(torch.stack(torch_api.foreach_norm(gradients, 2, dtype=wide)).norm())
+        if len(norms) == 1:
+            return norms[0]
+        return torch.stack([n.to(norms[0]) for n in norms]).norm() if norms else torch.zeros(())
 
 
 def classes_of(layers: Layers) -> dict[str, str]:

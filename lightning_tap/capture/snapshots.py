@@ -56,6 +56,7 @@ class Snapshots(Kind):
         self._rule: ResolvedRule | None = None
         """The rule that records this step's batch, whose window the conditions share."""
         self._conditions: dict[str, Any] = {}
+        self._lasting: dict[str, Any] = {}
         self._marked_update: int | None = None
         watcher.listen(self)
 
@@ -69,10 +70,11 @@ class Snapshots(Kind):
         if not (self._rule and self._step):
             return
         states = generators.get_states(self._accelerators)
+        known = {} if self._mark_snapshot(self._step) else self._lasting
+        self._lasting = states | conditions.flags_of(self._layers)
         self._conditions = {
             "update": self._step.due_count,
-            "generators": states,
-            **conditions.flags_of(self._layers),
+            **{key: value for key, value in self._lasting.items() if known.get(key) != value},
             "memory_orders": conditions.memory_orders(batch),
             "scheduler_steps": conditions.scheduler_steps(self._watcher.given),
             "hyperparameters": list(map(conditions.hyperparameters_of, self._watcher.optimizers)),
@@ -80,12 +82,12 @@ class Snapshots(Kind):
         }
         if states != self._generators_at_start:  # a callback has drawn from them
             self._conditions["generators_at_start"] = self._generators_at_start
-        self._mark_snapshot(self._step)
 
-    def _mark_snapshot(self, step: Step) -> None:
+    def _mark_snapshot(self, step: Step) -> bool:
+        """Note how the step is trained, if its whole state is recorded. Say whether it is."""
         rules = [_first_whole(step.rules, kind) for kind in ("state_dict", "optimizer")]
         if not all(rules) or self._marked_update == step.due_count:
-            return
+            return False
         self._marked_update = step.due_count
         setup = {
             "layers": conditions.classes_of(self._layers),
@@ -95,6 +97,7 @@ class Snapshots(Kind):
             "trainer": self._watcher.loop.describe(),
         }
         self._record(SNAPSHOT, rules, setup)
+        return True
 
     def before_update(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
         if self._conditions:

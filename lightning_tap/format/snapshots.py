@@ -6,6 +6,9 @@ SNAPSHOT = "snapshot"
 CONDITIONS = "conditions"
 """The structure with what a step depends on besides its state and batch, such as random states."""
 
+LASTING = ("torch", "python", "numpy", "training", "requires_grad")
+"""The conditions that a step without a snapshot leaves out if they are those of the step before."""
+
 GRAD_NORM = "grad_norm"
 """The hidden stream with the norm of the gradients that each update began with."""
 

@@ -113,6 +113,8 @@ class _Encoder:
         self._visits = self._revisits = 0
 
     def encode(self, item: Any, path: _Path) -> object:
+        if type(item) in (dict, list, tuple):  # these would fail some thirty tests below first
+            return self._guarded(item, path)
         match item:
             case None | bool() | int() | str():
                 return item

@@ -18,7 +18,7 @@ from lightning_tap.capture.trigger_values import local_values
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError
 from lightning_tap.format.index import Position
 from lightning_tap.format.precision import PRECISION, rounding_of
-from lightning_tap.format.snapshots import CONDITIONS, GRAD_NORM, RERUN, SNAPSHOT
+from lightning_tap.format.snapshots import CONDITIONS, GRAD_NORM, LASTING, RERUN, SNAPSHOT
 from lightning_tap.read import structures
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.stream import Stream, records_of
@@ -159,12 +159,14 @@ class Rerun(Guide):
             self.undo.push(self._load.backup().apply)
         self.load_snapshot()
         if recorded := self._conditions:
-            states = recorded.get("generators_at_start", recorded["generators"])
+            states = recorded.get("generators_at_start", recorded)
             generators.set_states(states, self._accelerators)
 
     def _read(self, step: Step) -> None:
         self.step, self._losses, self._norms, self._load = step, [], [], None
-        self._conditions = self._conditions_of(step.number)
+        lasting = {key: self._conditions[key] for key in LASTING if key in self._conditions}
+        own = self._conditions_of(step.number)
+        self._conditions = {**lasting, **own} if own else {}
         self._update = self._conditions.get("update", step.position.global_step)
         if not step.has_snapshot:
             return
@@ -209,7 +211,7 @@ class Rerun(Guide):
         pairs = zip(self._watcher.optimizers, recorded["hyperparameters"], strict=False)
         for optimizer, groups in pairs:
             conditions.set_hyperparameters(optimizer, groups)
-        generators.set_states(recorded["generators"], self._accelerators)
+        generators.set_states(recorded, self._accelerators)
 
     def on_loss(self, loss: Any) -> None:
         if self._is_training:
