@@ -107,7 +107,7 @@ def rerun(turns, steps, path, every):
 
 def bytes_of_a_step(path, steps):
     """Measure on disk what every tensor and state of a step takes, late in training."""
-    late = range(steps - 5, steps)
+    late = range(steps - 3, steps)
     open_run(path).rerun(Model(1), late, path=f"{path}-all", rules=EVERYTHING, quiet=True)
     return bytes_in(Path(f"{path}-all")) / len(late)
 

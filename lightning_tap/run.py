@@ -13,7 +13,6 @@ from lightning_tap.comparison.walk import compare_runs
 from lightning_tap.config.arguments import several
 from lightning_tap.config.values import StageName
 from lightning_tap.errors import ConfigError, require_extra, require_torch, warn
-from lightning_tap.format.snapshots import RERUN
 from lightning_tap.read import structures
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.stream import Stream
@@ -146,10 +145,7 @@ class Run:
         It has the source's `path` and `run_id`. `approximate` says whether a loss or a gradient
         norm differed from the source's, and `difference` is the largest relative difference.
         """
-        markers = self._reader.view.markers
-        return (
-            dict(markers[0][0].extra[RERUN]) if markers and RERUN in markers[0][0].extra else None
-        )
+        return self._reader.view.rerun_of
 
     def __getitem__(self, name: str) -> Stream:
         """Return a stream.
@@ -172,9 +168,7 @@ class Run:
         return iter(self.streams)
 
     def __repr__(self) -> str:
-        kind = "Run" if not (origin := self.rerun_of) else "Rerun"
-        remark = ", approximate" if origin and origin["approximate"] else ""
-        return f"<{kind} {self.path}: {len(self.streams)} streams{remark}>"
+        return f"<Run {self.path}: {len(self.streams)} streams{summary.caveat(self._reader)}>"
 
     def _repr_html_(self) -> str:
         return summary.as_html(self._reader)

@@ -53,6 +53,12 @@ def test_a_benchmark_gives_its_figures(command, rows):
 
 
 @pytest.mark.slow
+def test_snapshots_take_a_fraction_of_everything():
+    text = run("rerun --steps 6 --every 3 --folder .")
+    assert float(re.search(r"Size of everything.*?: (\d+)", text)[1]) > 5, text
+
+
+@pytest.mark.slow
 def test_real_activations_are_stored_as_small_as_the_targets_say():
     text = run("throughput --gigabytes 0.01 --rounds 1 --blocks 1")
     assert len(figures_of("TensorStore", text)) == 2

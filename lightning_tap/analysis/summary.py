@@ -63,7 +63,12 @@ def total(reader: RunReader, names: Sequence[str] | None = None) -> str:
     names = reader.streams if names is None else names
     share = f"{len(names)} of {count}" if len(names) < count else count
     recorded, stored = map(decimal, _sizes([p for name in names for p in reader.parts(name)]))
-    return f"{share} streams, {recorded} recorded, {stored} on disk"
+    return f"{share} streams, {recorded} recorded, {stored} on disk{caveat(reader)}"
+
+
+def caveat(reader: RunReader) -> str:
+    """Return what must go with any description of a run whose values are not exact."""
+    return ", an approximate rerun" if (reader.view.rerun_of or {}).get("approximate") else ""
 
 
 def notes(reader: RunReader) -> list[str]:

@@ -9,6 +9,7 @@ from lightning_tap.errors import ConfigError, DamageError, TapError
 from lightning_tap.format import nodes
 from lightning_tap.format.attempts import Root, read_markers, read_root, shown_steps, whole_steps
 from lightning_tap.format.markers import Marker
+from lightning_tap.format.snapshots import RERUN
 from lightning_tap.read.part import StoredPart
 from lightning_tap.read.table import StoredTable
 from lightning_tap.store import TEMPORARY, Store
@@ -35,6 +36,12 @@ class View:
     triggers: list[dict[str, Any]]
     removed: Mapping[str, int]
     """For each stream that was removed or not copied, the number of attempts at that time."""
+
+    @property
+    def rerun_of(self) -> dict[str, Any] | None:
+        """What the result of a rerun says about its source, or None for any other run."""
+        origin = self.markers[0][0].extra.get(RERUN) if self.markers else None
+        return dict(origin) if isinstance(origin, Mapping) else None
 
     def all_parts(self) -> list[StoredPart]:
         """List the parts that were committed, the hidden ones too."""

@@ -107,7 +107,7 @@ def _loop_for(model: Any, objects: Mapping[str, Any]) -> tuple[Callable[..., Non
         package=package,
         callbacks=several(given.get("callbacks")),
         datamodule=given.get("datamodule"),
-        options=given.get("trainer_options", {}),
+        options=given.get("trainer_options"),
     ), False
 
 

@@ -28,6 +28,11 @@ from lightning_tap.taps.lightning.tap import ActivationTap
 
 _LIMITS = ("max_epochs", "max_steps")
 """The settings that a resume may change without changing its steps."""
+_TURNED_OFF = {
+    **dict.fromkeys(("log_every_n_steps", "limit_val_batches"), 0),
+    **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
+    "use_distributed_sampler": False,
+}
 _HOOKS_THAT_SAVE = ("on_train_end", "on_fit_end")
 _BYSTANDERS = frozenset(
     {"BaseTap", "Checkpoint", "EarlyStopping", "Timer", "ProgressBar", "ModelSummary"}
@@ -43,11 +48,18 @@ def rerun_module(
     settings: Mapping[str, Any],
     callbacks: Sequence[Any],
     datamodule: Any,
-    options: Mapping[str, Any],
+    options: Mapping[str, Any] | None,
 ) -> None:
     """Train the steps. `package` is the one of Lightning's two that the model is from."""
     tap, noted, undo = ActivationTap(**settings), _noted_settings(rerun), UndoStack()
     tap._guide = rerun
+    # A wrong guess at the Trainer need not show in the losses.
+    if min(rerun.step.position[:2]) < 0 or ("precision" not in noted and options is None):
+        raise ConfigError(
+            "the run does not say how a Lightning Trainer was set up. If one trained it, give its "
+            "precision, accumulate_grad_batches and clipping in trainer_options={...}. For a loop "
+            "of your own, write rerun(model, train_step=f, optimizers=optimizer, ...)"
+        )
     with TemporaryDirectory() as folder, _quietly():
         try:
             was = determinism()  # a Trainer sets it for the whole process
@@ -58,17 +70,17 @@ def rerun_module(
             own = package.callbacks.LambdaCallback(
                 on_fit_start=fit.on_fit_start, on_train_epoch_start=fit.on_train_epoch_start
             )
+            arguments = _arguments(rerun, noted, package) | dict(options or {})
+            if taken := sorted(
+                arguments.keys() & {*_TURNED_OFF, "callbacks", "logger", "default_root_dir"}
+            ):
+                raise ConfigError(f"a rerun sets {taken[0]} itself: take it out of trainer_options")
             trainer = package.Trainer(
-                **_arguments(rerun, noted, package) | dict(options),
+                **arguments,
                 callbacks=[own, *_that_train(callbacks), tap],
                 default_root_dir=folder,
                 logger=package.loggers.logger.DummyLogger(),  # it takes any call of the module's
-                log_every_n_steps=0,
-                limit_val_batches=0,
-                use_distributed_sampler=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
+                **_TURNED_OFF,
             )
             if rerun.world_size > 1 and not _is_launched(trainer):
                 rerun.require_ranks(1)  # Lightning would run the user's whole script again
@@ -167,11 +179,6 @@ def _noted_settings(rerun: Rerun) -> dict[str, Any]:
                 f"these steps were trained with {key}={other.get(key)!r} and then {last[key]!r}: "
                 "rerun those of each attempt by themselves"
             )
-    if rerun.step.position.epoch < 0 or rerun.step.position.batch_idx < 0:
-        raise ConfigError(
-            "these steps were not trained by a Lightning Trainer: give the function that trains "
-            "one step, as in rerun(model, train_step=f, optimizers=optimizer, ...)"
-        )
     return last
 
 

@@ -51,8 +51,8 @@ class RecordedSteps:
         self._snapshots = _steps_of(reader.structures(SNAPSHOT, "train")) or self._with_states()
         if not self._snapshots:
             raise NotRecordedError(
-                f"{reader.path} has no step with the state of the whole model and its optimizers. "
-                f"{_ADVICE}"
+                f"{reader.path} has no step with the state of the whole model and its optimizers, "
+                f"in their own dtypes. {_ADVICE}"
             )
         self._with_conditions = _steps_of(reader.structures(CONDITIONS, "train"))
         self._with_updates = _steps_of(reader.structures(GRAD_NORM, "train"))
@@ -73,6 +73,8 @@ class RecordedSteps:
 
     def _with_states(self) -> set[int]:
         """Find the starting points of a run from a release that marked none."""
+        if any("snapshot_every" in each.settings for each in self._reader.view.root.attempts):
+            return set()
         weights, optimizers = (
             _steps_of(self._reader.structures(kind, "train"))
             for kind in ("state_dict", "optimizer")

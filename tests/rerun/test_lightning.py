@@ -365,6 +365,7 @@ def test_rounding_is_allowed_only_where_it_can_happen(path):
         detail = run.rerun(Nudged(), range(4, 9), path="detail.zarr", layers="head")
     assert len([each for each in caught if each.category is TapWarning]) == 1
     assert open_run("detail.zarr").rerun_of["approximate"] and "approximate" in repr(detail)
+    assert "an approximate rerun" in detail._repr_html_()
     (wrong := Nudged()).factor = 1.01
     with pytest.raises(TapError, match="Rounding does not explain that"):
         run.rerun(wrong, 4, path="wrong.zarr", layers="head")
@@ -398,6 +399,7 @@ def test_refusals_come_before_any_work(path):
         (kept, {"layers": None}, "nothing to record"),
         (kept, {"layers": "tail"}, "matches no layer"),
         (kept, {"scaler": torch.amp.GradScaler("cpu")}, "scaler does not go with"),
+        (kept, {"trainer_options": {"logger": True}}, "sets logger itself"),
         (kept, {"tolerance": "1%"}, "write a relative difference"),
     ]:
         with pytest.raises(TapError, match=message):
@@ -412,13 +414,34 @@ def test_refusals_come_before_any_work(path):
         ({"record": ["state_dict", "optimizer", "batch"]}, "has no losses"),
         ({"record": ["state_dict", "optimizer", "loss"]}, "has no training batches"),
         ({"record": ["state_dict", "batch", "loss"]}, "has no step with the state"),
-        ({"record": ["state_dict", "optimizer", "batch", "loss"], "dtype": "bf16"}, "bfloat16"),
+        ({"record": ["state_dict", "optimizer", "batch", "loss"], "dtype": "bf16"}, "own dtypes"),
     ],
 )
 def test_a_source_that_lacks_something(path, settings, message):
     run = record(path, models.Model(), settings={"layers": "self", **settings}, max_epochs=1)
     with pytest.raises(NotRecordedError, match=message):
         run.rerun(models.Model(), 1, path="detail.zarr", layers="head")
+
+
+def test_a_source_from_a_release_that_noted_nothing(path, monkeypatch):
+    rule = {"layers": "self", "record": ["state_dict", "optimizer", "rng", "batch", "loss"]}
+    options = {"accumulate_grad_batches": 2}
+    with monkeypatch.context() as patch:
+        patch.setattr("lightning_tap.capture.session.may_be_rerun", lambda rules: False)
+        run = record(
+            path,
+            source := models.Model(),
+            loader=models.loader(),
+            settings=rule,
+            max_epochs=1,
+            **options,
+        )
+    root = path / "zarr.json"
+    root.write_text(root.read_text().replace("snapshot_every", "unknown"))
+    run.refresh()
+    with pytest.raises(ConfigError, match="does not say how a Lightning Trainer"):
+        run.rerun(models.Model(), 2, path="guess.zarr", layers="head")
+    assert_rerun(run, source.seen, models.Model(), range(1, 5), trainer_options=options)
 
 
 def test_snapshots_beside_rules(path):
@@ -436,8 +459,9 @@ def test_snapshots_beside_rules(path):
 
 
 def test_plan_gives_the_size_and_the_longest_rerun(path, capsys):
-    loader = models.loader(80)
-    plan = ActivationTap(snapshot_every=5).plan(models.Model(), next(iter(loader)), steps=20)
+    loader, model = models.loader(80), models.Model()
+    model.register_buffer("bulk", torch.zeros(100_000))
+    plan = ActivationTap(snapshot_every=5).plan(model, next(iter(loader)), steps=20)
     assert plan.longest_rerun == 5 and "at most 5 steps" in capsys.readouterr().out
-    models.trainer(tap := ActivationTap(path, snapshot_every=5)).fit(models.Model(), loader)
+    models.trainer(tap := ActivationTap(path, snapshot_every=5)).fit(model, loader)
     assert plan.bytes_for_run == pytest.approx(tap.stats.bytes_recorded, rel=0.05)
