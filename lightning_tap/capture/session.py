@@ -281,6 +281,8 @@ class Session:
         """Record a value of the user's, and with `grad` the gradients of its tensors."""
         if not isinstance(name, str):
             raise ConfigError(f"save takes a name first, not {name!r:.40}: write save('x', x)")
+        if torch_api.is_jit_tracing():  # our copies would become part of the traced program
+            return
         if "custom" in self._step.rules.by_kind or "custom" not in self._rule_set.kinds:
             for path, leaf in nesting.leaves(value, name):
                 self.activations.on_save(path, SAVED_WITH_GRADIENT if grad else SAVED, leaf)

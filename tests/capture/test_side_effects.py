@@ -77,7 +77,7 @@ def test_two_recorders_stay_hidden_until_the_last_has_closed(path):
         assert not copy.deepcopy(model)._forward_hooks
 
 
-def test_a_model_that_holds_its_recorder_can_be_copied(path):
+def test_a_model_that_holds_its_recorder_can_be_copied_and_traced(path):
     class Saving(nn.Linear):
         def forward(self, x):
             self.recorder.save("x", x)
@@ -86,6 +86,7 @@ def test_a_model_that_holds_its_recorder_can_be_copied(path):
     model = Saving(2, 2)
     with Recorder(model, path) as model.recorder, model.recorder.step():
         copy.deepcopy(model)(torch.zeros(1, 2))
+        torch.jit.trace(model, torch.zeros(1, 2), check_trace=False)
         model(torch.ones(1, 2))
     assert open_run(path)["train/custom/x"][:].tolist() == [[1, 1]]
 
