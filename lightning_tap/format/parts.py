@@ -50,8 +50,12 @@ class PartInfo:
 
     def attributes(self, shards: ShardGrid | None = None) -> dict[str, Any]:
         """Return the attributes of the part's group, given the shards of its `data`."""
-        needs = {"json": self.torch_dtype is None, "shard": self.shard, REQUIREMENT: shards}
-        needs["group"] = self.group
+        needs = {
+            "json": self.torch_dtype is None,
+            "shard": self.shard,
+            REQUIREMENT: shards,
+            "group": self.group,
+        }
         attributes: dict[str, Any] = {
             "rank": self.rank,
             "attempt": self.attempt,

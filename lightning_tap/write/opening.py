@@ -15,11 +15,9 @@ from lightning_tap.format.markers import Marker, marker_path, read_marker
 from lightning_tap.format.names import OWN, StreamName
 from lightning_tap.store import TEMPORARY, Store
 from lightning_tap.write.deletion import delete_parts, delete_run_files, write_making_room
-from lightning_tap.write.lineage import Lineage, ResumeInfo, current_job, new_run_id
+from lightning_tap.write.lineage import Lineage, ResumeInfo, current_job
 from lightning_tap.write.ranks import HostInfo, Ranks, share_of_cores
 from lightning_tap.write.recovery import recover
-
-__all__ = ["AttemptInfo", "ResumeInfo", "new_run_id", "open_attempt"]
 
 _VISIBILITY_SECONDS = 5.0  # a network file system may show a new file late
 

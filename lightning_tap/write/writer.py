@@ -27,7 +27,8 @@ from lightning_tap.write.commit import Committer, IdleDetector
 from lightning_tap.write.download import STALL_SECONDS_ON_EXIT, Downloader
 from lightning_tap.write.exit_guard import ExitGuard
 from lightning_tap.write.files import RunFiles
-from lightning_tap.write.opening import AttemptInfo, ResumeInfo, open_attempt
+from lightning_tap.write.lineage import ResumeInfo
+from lightning_tap.write.opening import AttemptInfo, open_attempt
 from lightning_tap.write.packer import Packer
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.segments import Segment, StreamSpec
