@@ -17,14 +17,12 @@ from lightning_tap.capture.snapshots import Guide
 from lightning_tap.capture.trigger_values import local_values
 from lightning_tap.errors import ConfigError, NotRecordedError, TapError
 from lightning_tap.format.index import Position
-from lightning_tap.format.precision import PRECISION, rounding_of
-from lightning_tap.format.snapshots import CONDITIONS, GRAD_NORM, LASTING, RERUN, SNAPSHOT
-from lightning_tap.read import structures
+from lightning_tap.format.snapshots import LASTING, RERUN
 from lightning_tap.read.reader import RunReader
-from lightning_tap.read.stream import Stream, records_of
 from lightning_tap.rerun import checks
+from lightning_tap.rerun.originals import Originals
+from lightning_tap.rerun.reach import RecordedSteps, Step
 from lightning_tap.rerun.restore import StateLoad, state_of_step
-from lightning_tap.rerun.steps import LOSS, RecordedSteps, Step
 from lightning_tap.tensors import nesting
 from lightning_tap.write.ranks import Ranks
 from lightning_tap.write.sink import RecordSink
@@ -44,7 +42,7 @@ class Rerun(Guide):
         collate: Callable[[Any], Any] | None,
         tolerance: float | None,
     ) -> None:
-        self.recorded = RecordedSteps(reader)
+        self.recorded, self.originals = RecordedSteps(reader), Originals(reader, collate)
         self.steps = self.recorded.choose(wanted, whole_windows)
         self.step = self.steps[0]
         """The one under way."""
@@ -56,7 +54,7 @@ class Rerun(Guide):
         self.has_diverged = self.is_finished = False
         self.largest: checks.Difference | None = None
         self.why_not_exact: str | None = None
-        self._reader, self._collate, self._tolerance = reader, collate, tolerance
+        self._reader, self._tolerance = reader, tolerance
         attempts = reader.view.root.attempts
         sizes = {attempts[step.attempt].world_size for step in self.steps}
         if len(sizes) > 1:
@@ -67,45 +65,12 @@ class Rerun(Guide):
         (self.world_size,) = sizes
         self._comparer = checks.Comparer()
         self._conditions: Mapping[str, Any] = {}
-        self._read_last: tuple[int, Mapping[str, Any]] = (-1, {})
         self._load: StateLoad | None = None
         self._has_backup = False
         self._schedulers_follow = True
         self._snapshot_step = self._update = 0
         self._losses: list[float] = []
         self._norms: list[float] = []
-
-    # What the source holds
-
-    def setup(self, step: Step) -> Mapping[str, Any]:
-        """Return how a snapshot's step was trained. It is empty if the run doesn't say."""
-        for rank in (self.ranks.rank, 0):
-            if found := self._values(self._reader.structures(SNAPSHOT, "train"), step.number, rank):
-                return dict(found[0])
-        return {}
-
-    def batch(self, number: int) -> Any:
-        """Return this rank's batch of a step, as the model takes it."""
-        as_it_was = self._collate is None
-        batch = structures.batch(self._reader, number, self.ranks.rank, numpy=as_it_was)
-        conditions.set_memory_orders(batch, self._conditions_of(number).get("memory_orders", {}))
-        return self._collate(batch) if self._collate else batch
-
-    def _values(self, streams: Iterable[Stream], number: int, rank: int) -> list[Any]:
-        """Return a rank's records of a step, from the first of the streams that has any."""
-        for stream in streams:
-            if rows := records_of(stream).select(step=number, rank=rank).table.tolist():
-                return [stream.tensor(number, rank, call, repeat) for _, call, repeat, *_ in rows]
-        return []
-
-    def _hidden(self, name: str, number: int) -> list[Any]:
-        return self._values(self._reader.structures(name, "train"), number, self.ranks.rank)
-
-    def _conditions_of(self, number: int) -> Mapping[str, Any]:
-        """Return a step's conditions, or none if the run is from a release that kept none."""
-        if self._read_last[0] != number:
-            self._read_last = number, next(iter(self._hidden(CONDITIONS, number)), {})
-        return self._read_last[1]
 
     # The start
 
@@ -121,8 +86,9 @@ class Rerun(Guide):
         """Refuse what can't give the source's values, before the new run is opened."""
         self.require_ranks(ranks.world_size)
         self.ranks, self._layers, self._optimization = ranks, layers, loop.optimization
+        self.originals.rank = ranks.rank
         self._accelerators = generators.accelerators_of(layers.root)
-        if setup := self.setup(self.step):
+        if setup := self.originals.setup(self.step.number):
             checks.check_classes(setup["layers"], conditions.classes_of(layers))
             ours = conditions.class_names(loop.optimization().unwrapped())
             if ours != setup["optimizers"]:
@@ -130,8 +96,9 @@ class Rerun(Guide):
                     f"the optimizers are {ours}, but were {setup['optimizers']}: give those that "
                     "were recorded, in the same order"
                 )
-        before = conditions.flags_of(layers)
-        self.undo.push(lambda: conditions.set_flags(layers, before))
+        flags, states = conditions.flags_of(layers), generators.get_states(self._accelerators)
+        self.undo.push(lambda: conditions.set_flags(layers, flags))
+        self.undo.push(lambda: generators.set_states(states, self._accelerators))
         self._read(self.step)
         return replace(loop, optimization=self._recordable, update_count=lambda: self._update)
 
@@ -165,7 +132,7 @@ class Rerun(Guide):
     def _read(self, step: Step) -> None:
         self.step, self._losses, self._norms, self._load = step, [], [], None
         lasting = {key: self._conditions[key] for key in LASTING if key in self._conditions}
-        own = self._conditions_of(step.number)
+        own = self.originals.conditions(step.number)
         self._conditions = {**lasting, **own} if own else {}
         self._update = self._conditions.get("update", step.position.global_step)
         if not step.has_snapshot:
@@ -184,7 +151,7 @@ class Rerun(Guide):
         )
         if self._load.cast:
             raise NotRecordedError(self._load.cast)
-        self._snapshot_step, setup = step.number, self.setup(step)
+        self._snapshot_step, setup = step.number, self.originals.setup(step.number)
         if setup.get("is_lazy"):
             self._load.leave_lazy_layers()
         here = conditions.environment(self._accelerators, self.world_size)
@@ -253,17 +220,12 @@ class Rerun(Guide):
         self.is_finished = self.step is self.steps[-1]
         self.on_step_done(1)
 
-    def stored_losses(self) -> list[float]:
-        """Return this rank's losses of the step under way, as the source has them."""
-        stored = self._values([self._reader[LOSS]], self.step.number, self.ranks.rank)
-        return list(map(_number, stored))
-
     def _differences(self) -> list[checks.Difference]:
-        found = []
-        if losses := self.stored_losses():
+        number, found = self.step.number, []
+        if losses := list(map(_number, self.originals.losses(number))):
             found += self._comparer.differences(checks.LOSS, self._losses, losses)
         if self._conditions:
-            norms = list(map(_number, self._hidden(GRAD_NORM, self.step.number)))
+            norms = list(map(_number, self.originals.gradient_norms(number)))
             found += self._comparer.differences(checks.GRADIENT_NORM, self._norms, norms)
         return found
 
@@ -272,8 +234,7 @@ class Rerun(Guide):
             return difference.size <= self._tolerance and self._tolerance > 0
         if not self.why_not_exact:
             return False
-        noted = self._reader.view.markers[self.step.attempt][0].extra.get(PRECISION, {})
-        rounding = max((rounding_of(name) for names in noted.values() for name in names), default=0)
+        rounding = self.originals.rounding(self.step.attempt)
         since = self.step.number - self._snapshot_step
         return difference.size <= checks.allowed_by_rounding(difference.what, rounding, since)
 

@@ -23,7 +23,7 @@ from lightning_tap.capture.layers import Layers
 from lightning_tap.config.arguments import several
 from lightning_tap.errors import ConfigError
 from lightning_tap.rerun.guide import Rerun
-from lightning_tap.rerun.steps import Step
+from lightning_tap.rerun.reach import Step
 from lightning_tap.taps.lightning.tap import ActivationTap
 
 _LIMITS = ("max_epochs", "max_steps")
@@ -140,7 +140,7 @@ class _Fit:
             raise StopIteration
         step = self._steps.popleft()
         self._set_batch(step)
-        batch = rerun.batch(step.number)
+        batch = rerun.originals.batch(step.number)
         self._batch = move_data_to_device(batch, trainer.strategy.root_device)
         for_hooks = copy.deepcopy(self._batch)
         rerun.go_to(step)
@@ -172,7 +172,9 @@ class _Fit:
 def _noted_settings(rerun: Rerun) -> dict[str, Any]:
     """Return the Trainer's settings, which must be the same in all attempts that are rerun."""
     firsts = {step.attempt: step for step in reversed(rerun.steps) if step.has_snapshot}
-    last, *earlier = (dict(rerun.setup(step).get("trainer", {})) for step in firsts.values())
+    last, *earlier = (
+        dict(rerun.originals.setup(step.number).get("trainer", {})) for step in firsts.values()
+    )
     for other, key in itertools.product(earlier, last.keys() - set(_LIMITS)):
         if other.get(key) != last[key]:
             raise ConfigError(

@@ -27,7 +27,7 @@ def rerun_loop(
     distributed = rerun.world_size > 1
     with GuidedRecorder(model, distributed=distributed, **optimization, **settings) as recorder:
         for step in rerun.steps:
-            batch = rerun.batch(step.number)
+            batch = rerun.originals.batch(step.number)
             numbers = {"step": step.number, **step.position._asdict()}
             rerun.go_to(step)
             with recorder.step(batch):
@@ -35,6 +35,6 @@ def rerun_loop(
                 for loss in result if isinstance(result, list | tuple) else [result]:
                     if loss is not None:
                         recorder.loss(loss)
-            if result is None and rerun.stored_losses():
+            if result is None and rerun.originals.losses(step.number):
                 raise ConfigError("train_step returned None: have it return the step's loss")
             rerun.check()

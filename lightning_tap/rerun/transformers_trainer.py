@@ -21,7 +21,7 @@ _METHODS_THAT_KEEP = ("log", "save_model", "save_state", "push_to_hub")
 
 def rerun_trainer(rerun: Rerun, trainer: Any, settings: Mapping[str, Any]) -> None:
     """Train the steps, and leave the Trainer as it was."""
-    noted = rerun.setup(rerun.step).get("trainer", {})
+    noted = rerun.originals.setup(rerun.step.number).get("trainer", {})
     for key, value in noted.items():
         if key in vars(trainer.args) and getattr(trainer.args, key) != value:
             raise ConfigError(
@@ -54,7 +54,8 @@ _REPLACED = ("args", "state", "control")
 
 def _may_train(callback: Any) -> bool:
     """Tell the user's callbacks from those of transformers and ours, which log, save or stop."""
-    modules = {cls.__module__ for cls in type(callback).__mro__[:-2]}
+    bases = ("TrainerCallback", "ExportableState")
+    modules = {cls.__module__ for cls in type(callback).__mro__ if cls.__name__ not in bases}
     return not any(name.startswith(("transformers.", "lightning_tap.")) for name in modules)
 
 
@@ -83,7 +84,7 @@ class _Loop(transformers.TrainerCallback):
         step = self._steps[0]
         self._trainer.state.global_step = step.position.global_step
         self._set_epoch(step.position.epoch, step.position.batch_idx)
-        batches = list(map(self._rerun.batch, self._rerun.recorded.window(step.number)))
+        batches = list(map(self._rerun.originals.batch, self._rerun.recorded.window(step.number)))
         return count(iter(batches), len(batches), *args)
 
     def _next_step(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

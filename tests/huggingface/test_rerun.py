@@ -1,5 +1,6 @@
 """Rerunning under transformers' Trainer gives what the Trainer itself saw in training."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -62,6 +63,31 @@ def test_any_steps_with_a_trainer_that_would_save_log_and_record(path):
     assert_same_tree(fresh.model.state_dict(), tiny_gpt2().state_dict())
     with pytest.raises(ConfigError, match="has max_grad_norm=5, but had 1.0"):
         run.rerun(trainer(max_grad_norm=5), 3, path="wrong.zarr", layers="lm_head")
+
+
+class Shrinking(transformers.TrainerCallback, transformers.trainer_callback.ExportableState):
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data *= 0.9 + state.epoch / 100
+
+    def state(self):
+        return {"args": {}, "attributes": {}}
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_lora_in_bfloat16_with_a_callback_that_affects_training(path):
+    def make(*taps):
+        lora = peft.LoraConfig(r=2, target_modules=["c_attn"], lora_dropout=0.1)
+        return trainer(*taps, Shrinking(), model=peft.get_peft_model(tiny_gpt2(), lora), bf16=True)
+
+    (source := make(TapCallback(path, snapshot_every=4, parameters="trainable"))).train()
+    run = open_run(path)
+    assert all("lora_" in name for name in run if "/state_dict/" in name)
+    detail = run.rerun(make(), range(6, 12), "detail.zarr", layers="self", tensors="logits")
+    for step in range(6, 12):
+        logits = detail["train/output/self@logits"].tensor(step)
+        assert_same(logits, source.seen["train/logits"][step])
 
 
 def test_a_resumed_source_whose_last_window_is_cut_short(path):
