@@ -238,7 +238,7 @@ def _no_spike(reader: RunReader, stage: str, has_candidates: bool) -> str:
             "expected. The steps above come closest, and may be ordinary noise."
         )
     note = f"{reader.path} has no trigger. Choose a step with --step N."
-    if _has_rule(reader, stage, ["loss"]):
+    if f"{stage}/loss/loss" in reader or _has_rule(reader, stage, ["loss"]):
         return f"{note} Its {stage} loss has no spike, or too few steps to tell."
     return f"{note} To have the loss searched for spikes, add the rule {{record: loss}}"
 

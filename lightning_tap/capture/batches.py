@@ -104,10 +104,10 @@ class MaskRecorder(Kind):
                 raise ConfigError(f"mask={path!r}: {_why_no_mask(leaves, path)}")
         hows = (rule.reduce for rule in rules if not rule.mask)
         unmasked = dict.fromkeys(how.text for how in hows if how and not how.function)
-        if unmasked and (path := next(filter(is_attention_mask, leaves), None)):
+        if unmasked and (ignored := next(filter(is_attention_mask, leaves), None)):
             self._router.coverage.remark(
-                f"reduce: {', '.join(unmasked)} ignores the batch's {path}, so padding counts. To "
-                f"leave it out, add mask: {path} to the rule"
+                f"reduce: {', '.join(unmasked)} ignores the batch's {ignored}, so padding counts. "
+                f"To leave it out, add mask: {ignored} to the rule"
             )
 
 

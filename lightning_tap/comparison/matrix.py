@@ -71,6 +71,8 @@ class JoinedTensor:
     """For each sample, the element at which each of its positions starts, or `_NOWHERE`."""
     width: int
     """The number of elements in a position."""
+    is_as_stored: bool = True
+    """Whether the positions follow each other, with none moved or left out."""
 
     @classmethod
     def of(cls, records: Records, is_pooled: bool) -> "JoinedTensor":
@@ -103,7 +105,8 @@ class JoinedTensor:
         starts = np.full((len(samples), max(map(len, samples), default=0)), _NOWHERE)
         for row, sample in zip(starts, samples, strict=True):
             row[: len(sample)] = sample
-        return replace(self, shape=(*starts.shape, *trailing), starts=starts, width=width)
+        shape = *starts.shape, *trailing
+        return replace(self, shape=shape, starts=starts, width=width, is_as_stored=False)
 
     def shaped_as(self, other: "JoinedTensor") -> "JoinedTensor":
         """Cut the tensor into samples as another of its shape is, whatever its `row_axes`."""
@@ -116,14 +119,17 @@ class JoinedTensor:
         if not self.starts.size or self.starts.size % len(order):
             return self
         starts = self.starts.reshape(len(order), -1)[order]
-        return replace(self, starts=starts.reshape(self.starts.shape))
+        return replace(self, starts=starts.reshape(self.starts.shape), is_as_stored=False)
 
     def matrix(self) -> Matrix:
         """Return the values. Those that fit one block are read now, and only once."""
         shape = len(self.starts), self.starts.shape[1] * self.width
         if not 0 < math.prod(shape) <= BLOCK:
             return Matrix(shape, self.dtype, self._block)
-        whole = self._block(slice(None), slice(0, shape[1]))
+        if self.is_as_stored and self.dtype.kind != "c":
+            whole = self.read(0, math.prod(shape)).reshape(shape)
+        else:
+            whole = self._block(slice(None), slice(0, shape[1]))
         return Matrix(shape, self.dtype, lambda rows, columns: whole[rows])
 
     def _block(self, rows: slice, columns: slice) -> NDArray[Any]:
@@ -145,6 +151,8 @@ class JoinedTensor:
 
 
 def _reader(records: Records) -> Read:
+    if len(records) == 1:
+        return partial(records.elements, 0)
     edges = list(pairwise(accumulate(map(math.prod, records.shapes()), initial=0)))
 
     def read(start: int, stop: int) -> NDArray[Any]:
@@ -155,7 +163,7 @@ def _reader(records: Records) -> Read:
         ]
         return np.concatenate(pieces)
 
-    return read if len(edges) > 1 else partial(records.elements, 0)
+    return read
 
 
 def _reader_of_shards(records: Records) -> Read | None:

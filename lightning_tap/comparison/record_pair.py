@@ -114,6 +114,8 @@ class RecordPair:
         if self._is_pooled and self._has_groups:  # A mask describes a rank's own record.
             return None
         ours, theirs = map(_masks_of, self._records)
+        if not (ours or theirs):
+            return None
         if not self._order and self._records[0].shapes() == self._records[1].shapes():
             ours, theirs = ours or theirs, theirs or ours
         is_padded = ours and theirs and not all(mask.all() for mask in ours + theirs)
