@@ -135,10 +135,10 @@ class Recorder(BaseTap, ClosedByUser):
             settings["log"] = True  # for the rule that the keywords make
         super().__init__({"path": path, **settings})
         _check_log(log, self._settings)
-        _check_optimizers(several(optimizers), self._settings)
         group = Ranks.detect() if distributed else Ranks()
         rule_set = RuleSet(model, self._settings.rules, LOOP_STAGES, group.rank, group.world_size)
         rule_set.refuse_hidden_kinds(model)
+        _check_optimizers(several(optimizers), self._settings)
         self._model = model
         self._batches: dict[str, tuple[tuple[int | None, ...], int]] = {}
         loop = Loop(

@@ -143,6 +143,8 @@ def test_a_deepspeed_engine_at_each_stage():
                     torch.distributed.barrier()
                     state = open_run(f"state{stage}").state_dict(0)
                     checks.assert_same_tree(state, engine.module.state_dict())
+                    stored = open_run(f"state{stage}")["train/state_dict/head.bias"]
+                    assert stored.index["rank"].tolist() == [0]
 
         ranks.fork_ranks(work, 2)
     """
