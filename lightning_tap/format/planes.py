@@ -35,6 +35,12 @@ _HUFFMAN_ONLY: dict[int, int] = {
     zstd.CompressionParameter.target_length: 128 << 10,
     _LITERAL_COMPRESSION_MODE: 1,
 }
+_WAYS: dict[str, dict[int, int]] = {
+    "huffman": _HUFFMAN_ONLY,
+    # Huffman codes take at least a bit for each byte, so long runs need the match search.
+    "matches": {zstd.CompressionParameter.compression_level: 1},
+    "as it is": {**_HUFFMAN_ONLY, _LITERAL_COMPRESSION_MODE: 2},
+}
 _per_thread = threading.local()
 
 
@@ -72,14 +78,14 @@ class Planes:
         """Compress so many of the top planes, and return the length of the chunk in the buffer."""
         view, elements, count = self._buffer.data, self._elements, len(self._planes)
         used = self.own_planes.shape[1]
-        if 256 * (elements - used) > elements:  # so much padding is not stored as it is
-            coded = count
+        has_much_padding = 256 * (elements - used) > elements
         end = self._start
         for number, plane in enumerate(self._planes):
             stream = None
-            if number >= count - coded:
+            if (is_coded := number >= count - coded) or has_much_padding:
+                way = "as it is" if not is_coded else "matches" if number < count - 2 else "huffman"
                 # A zstd stream may have several frames, so the padding need not be looked at.
-                stream = _compress(plane[:used], number < count - 2) + _zeros(elements - used)
+                stream = _compress(plane[:used], way) + _zeros(elements - used)
             if stream is None or len(stream) >= elements:
                 plane[used:], length = 0, elements
                 if end != self._start + number * (elements + _LENGTH.size):
@@ -134,14 +140,15 @@ def _float8_pairs(name: str, byte: int) -> NDArray[np.uint16]:
 
 @lru_cache(maxsize=256)
 def _zeros(length: int) -> bytes:
-    return _compress(np.zeros(length, np.uint8), has_runs=True) if length else b""
+    return _compress(np.zeros(length, np.uint8), "matches") if length else b""
 
 
-def _compress(plane: NDArray[np.uint8], has_runs: bool) -> bytes:
-    """Huffman codes take at least a bit for each byte, so long runs need the match search."""
+def _compress(plane: NDArray[np.uint8], way: str) -> bytes:
     if not hasattr(_per_thread, "compressors"):
-        _per_thread.compressors = zstd.ZstdCompressor(options=_HUFFMAN_ONLY), zstd.ZstdCompressor(1)
-    stream: bytes = _per_thread.compressors[has_runs].compress(
+        _per_thread.compressors = {
+            name: zstd.ZstdCompressor(options=o) for name, o in _WAYS.items()
+        }
+    stream: bytes = _per_thread.compressors[way].compress(
         plane.data, zstd.ZstdCompressor.FLUSH_FRAME
     )
     return stream

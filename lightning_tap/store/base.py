@@ -25,8 +25,6 @@ class Store(ABC):
     """Where the store is: absolute, and without credentials."""
     requests = 1
     """How many requests should be under way at once, so that latency doesn't set the rate."""
-    needs_syncs = False
-    """Whether a loss of power can undo a call that has returned."""
     _lock_suffix: str
 
     @abstractmethod

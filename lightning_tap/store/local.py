@@ -19,7 +19,6 @@ class LocalStore(Store):
     Paths are joined as text: this runs for each chunk, holding the GIL that training needs.
     """
 
-    needs_syncs = True
     _lock_suffix = ".lock"
 
     def __init__(self, path: str) -> None:
@@ -89,18 +88,19 @@ class LocalStore(Store):
 
     def sync_file(self, key: str) -> None:
         """Make a file's content durable, and drop it from the page cache."""
-        syscalls.sync_file(self._writable(key))
+        syscalls.sync_file(f"{self.path}/{key}")
 
     def sync_folder(self, key: str) -> None:
         syscalls.sync_folder(f"{self.path}/{key}")
 
     def rename(self, source: str, target: str) -> None:
         """Replace a file atomically by another."""
-        syscalls.replace(self._writable(source), f"{self.path}/{target}")
+        syscalls.replace(f"{self.path}/{source}", f"{self.path}/{target}")
 
     def make_folder(self, key: str) -> None:
         if key:  # without its parents: a run that was deleted must fail, not grow back in part
-            Path(self._writable(key)).mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                os.mkdir(self._writable(key))  # noqa: PTH102
             return
         missing = list(takewhile(lambda f: not f.exists(), [self._root, *self._root.parents]))
         self._root.mkdir(parents=True, exist_ok=True)

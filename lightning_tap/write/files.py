@@ -104,7 +104,7 @@ class RunFiles:
 
         storage.for_each(self._write_group, self._new_groups(entries))
         storage.for_each(commit_part, list(rows))
-        storage.sync_folders()
+        storage.make_durable()
         self._entries.update({path: entry for path, entry in entries.items() if entry})
         self._tables |= {part.path: part.contents for part in rows if isinstance(part, TableFiles)}
         with storage.calling():

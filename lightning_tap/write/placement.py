@@ -1,7 +1,7 @@
 """Where a part's chunks go: to objects, to files of their own, or into shards.
 
 Workers `write`, and never wait for a sync. Nothing that they write replaces committed bytes. The
-commit then calls `publish`, which syncs the chunks and only then lets readers find them.
+commit then calls `publish`, and readers find the chunks only once they have been synced.
 """
 
 import threading
@@ -46,7 +46,7 @@ class Placement(Protocol):
         """Store the first `chunk.length` bytes of a buffer, and return how much the part grew."""
 
     def publish(self, chunks: list[StoredChunk]) -> None:
-        """Make chunks durable, and then visible. They come in order."""
+        """Make chunks durable and then visible, by the end of the commit. They come in order."""
 
     def discard(self, chunk: StoredChunk) -> None:
         """Free the room of a version that a newer one has replaced and that no marker shows."""
@@ -78,7 +78,7 @@ class ChunkFiles:
 
     def __init__(self, storage: RunStorage, store: LocalStore, path: str, grid: Grid) -> None:
         self._calling, self._store, self._path, self._grid = storage.calling, store, path, grid
-        self._temporary_keys = storage.temporary_keys
+        self._temporary_keys, self._sync_later = storage.temporary_keys, storage.sync_later
 
     def write(
         self, chunk: StoredChunk, buffer: NDArray[np.uint8], older: StoredChunk | None
@@ -94,13 +94,8 @@ class ChunkFiles:
 
     def publish(self, chunks: list[StoredChunk]) -> None:
         for chunk in chunks:
-            with self._calling():
-                self._store.sync_file(chunk.temporary_key or self._key(chunk))
-            if chunk.temporary_key:
-                with self._calling():
-                    self._store.rename(chunk.temporary_key, self._key(chunk))
-                self._temporary_keys.discard(chunk.temporary_key)
-                chunk.temporary_key = None
+            self._sync_later(self._key(chunk), chunk.temporary_key)
+            chunk.temporary_key = None
 
     def discard(self, chunk: StoredChunk) -> None:
         if chunk.temporary_key:
@@ -136,6 +131,7 @@ class ShardFiles:
         self, storage: RunStorage, store: LocalStore, path: str, grid: ShardGrid, itemsize: int
     ) -> None:
         self._calling, self._store, self._path, self._grid = storage.calling, store, path, grid
+        self._sync_later = storage.sync_later
         self._largest_chunk_bytes = grid.grid.chunk_size * itemsize + PAGE_BYTES
         self._lock = threading.Lock()
         self._open: dict[str, OpenShard] = {}
@@ -189,8 +185,7 @@ class ShardFiles:
                     self._store.sync_file(shard.key)
             with self._calling():
                 self._store.write_at(shard.key, 0, self._grid.pack_index(shard.index))
-            with self._calling():
-                self._store.sync_file(shard.key)
+            self._sync_later(shard.key)
         if chunks:
             row = self._grid.grid.coordinates(chunks[-1].number)[0]
             with self._lock:

@@ -142,10 +142,8 @@ class TableFiles:
         storage, layout, older = self._storage, self._layout, self._tail.get(place)
         row_count, digests = int(rows.max()) + 1, {}
         for array, values in contents.items():
-            key, old_file = layout.chunk_key(array, *place), None
-            if older:
-                with storage.calling():
-                    old_file = storage.store.get(key)
+            key = layout.chunk_key(array, *place)
+            old_file = storage.get(key) if older else None
             try:
                 chunk = (
                     layout.decode(array, older, old_file) if older else layout.empty_chunk(array)

@@ -20,7 +20,8 @@ READERS = """
     arrays = {key: node[...] for key, node in members if isinstance(node, zarr.Array)}
     for key, array in arrays.items():
         spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{path}/{key}"}}
-        np.testing.assert_array_equal(tensorstore.open(spec).result().read().result(), array)
+        if array.dtype.kind != "U":  # TensorStore has no type for a table's labels
+            np.testing.assert_array_equal(tensorstore.open(spec).result().read().result(), array)
         np.testing.assert_array_equal(tree[key].values, array, strict=True)
     for key in expected:
         np.testing.assert_array_equal(arrays[key], expected[key], strict=True)
@@ -36,7 +37,7 @@ READERS = """
 @pytest.mark.slow
 def test_a_bfloat16_run_with_every_kind_and_codec(path):
     model = models.Model()
-    tap = ActivationTap(path, rules=models.EVERYTHING)
+    tap = ActivationTap(path, rules=[*models.EVERYTHING, {"layers": "*", "reduce": "stats"}])
     models.trainer(tap, precision="bf16-mixed").fit(model, models.loader())
     head = torch.cat(model.seen["train/output/head"])
     assert head.dtype == torch.bfloat16

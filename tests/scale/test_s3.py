@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 import tracemalloc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from lightning_tap import (
     ConfigError,
     DamageError,
     DataSaver,
+    Recorder,
     TapError,
     cli,
     open_run,
@@ -282,3 +284,23 @@ def test_forks_read_and_write_and_an_open_saver_drains_at_exit(url, server):
     assert open_run(url, storage_options=options)["x"][:].tolist() == [1, 2]
     assert open_run(url + "2", storage_options=options)["x"][:].tolist() == [11]
     eventually(lambda: not s3.client(server).glob(f"{url}/_tap/*.lease"), 1)
+
+
+def test_a_commit_of_statistics_takes_few_requests(url, proxy, path):
+    options = {"storage_options": proxy.options}
+    rule = {"record": "custom", "reduce": "stats", "commit_seconds": 1000}
+    with Recorder(torch.nn.Identity(), url, **rule, **options) as recorder:
+        for step in range(3):
+            with recorder.step():
+                for name in range(32):
+                    recorder.save(f"n{name}", torch.tensor([step + name / 64]))
+            proxy.requests.clear()
+            recorder.flush()
+            methods = Counter(method for method, key in proxy.requests if ".lease" not in key)
+            live = open_run(url, **options)
+    assert methods == {"PUT": 9, "GET": 2}
+    assert not list(verify.problems(reader_of(live), lambda count: None))
+    expected = [step + name / 64 for name in range(32) for step in range(3)]
+    assert (
+        live.to_pandas()["mean"].tolist() == live.copy(path).to_pandas()["max"].tolist() == expected
+    )

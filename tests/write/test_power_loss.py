@@ -19,6 +19,7 @@ from tests.support.storage import eventually
 
 FROZEN = torch.randn(2048, generator=torch.Generator().manual_seed(0))
 STATE = "train/state_dict/weight"
+MOMENTS = "train/output/self@moments"
 OPTIONS = {"host_memory": "16MiB", "workers": 1, "commit_seconds": 1000, "quiet": True}
 ROWS = [40, 7, 3, 50, 2, 9]  # of 4 KiB: the first sets the chunks, and the others don't fill them
 
@@ -26,9 +27,11 @@ ROWS = [40, 7, 3, 50, 2, 9]  # of 4 KiB: the first sets the chunks, and the othe
 @cache
 def values_of(seed, step):
     generator = torch.Generator().manual_seed(100 * seed + step)
+    number = 100.0 * seed + step
     return {
         "train/custom/sharded": torch.randn(ROWS[step], 1024, generator=generator),
         "train/custom/small": torch.randn(3, generator=generator),
+        MOMENTS: torch.tensor([[1, number, 0, number, number, number, number]]),
         STATE: (FROZEN + seed + step // 3)[None],
     }
 
@@ -36,12 +39,14 @@ def values_of(seed, step):
 def record(path, seed, steps, after_flush=lambda step: None, **options):
     model = torch.nn.Module()
     model.weight = torch.nn.Parameter(FROZEN.clone())
-    rules = [{"layers": "self", "record": "state_dict"}]
+    rules = [{"layers": "self", "record": "state_dict"}, {"layers": "self", "reduce": "moments"}]
+    model.forward = lambda x: x
     with Recorder(model, path, rules=rules, **OPTIONS, **options) as recorder:
         for step in steps:
             values = values_of(seed, step)
             model.weight.data.copy_(values[STATE][0])
             with recorder.step():
+                model(values[MOMENTS][0, 1])
                 for name in ("sharded", "small"):
                     recorder.save(name, values[f"train/custom/{name}"])
             recorder.flush()
