@@ -5,5 +5,6 @@
 
 `sink` and `slabs` are training's side, and `segments` is what it hands over. A GPU's slabs first
 pass through `download`. `packer` cuts the records into the chunks of each `part`, or holds them in
-the flight recorder's `window`. `commit` shows them to readers, and `writer` starts and ends it all.
+the flight recorder's `window`. Statistics become `cells` of a `table` instead. `commit` shows it
+all to readers, and `writer` starts and ends the threads.
 """
