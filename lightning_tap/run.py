@@ -271,9 +271,10 @@ class Run:
             >>> outputs = model(run.batch(2)["x"])
         """
         require_torch("restore")
-        from lightning_tap.rerun.restore import restore
+        from lightning_tap.rerun.restore import restore, state_of_step
 
-        restore(self._reader, step, model, several(optimizer), several(scheduler), scaler, rank)
+        objects = model, several(optimizer), several(scheduler), scaler
+        restore(state_of_step(self._reader, step, *objects, rank), rank)
 
     def rerun(
         self,

@@ -20,21 +20,12 @@ from lightning_tap.read.stream import Stream, no_such_step, records_of
 from lightning_tap.tensors import dtensor, wrappers
 
 
-def restore(
-    reader: RunReader,
-    step: int,
-    model: nn.Module | None,
-    optimizers: Sequence[Any],
-    schedulers: Sequence[Any],
-    scaler: Any,
-    rank: int,
-) -> None:
-    """See `Run.restore`."""
-    load = state_of_step(reader, step, model, optimizers, schedulers, scaler, rank)
+def restore(load: "StateLoad", rank: int) -> None:
+    """Load a state for `Run.restore`, and warn of what would keep a step from repeating exactly."""
     if not load.generators:
-        streams = _random_states(reader, rank)
+        streams = _random_states(load.reader, rank)
         steps = streams[0].steps if streams else []
-        not_recorded = no_such_step(f"the random state (rng) of rank {rank}", step, steps)
+        not_recorded = no_such_step(f"the random state (rng) of rank {rank}", load.step, steps)
         if not load.loads:
             raise not_recorded
         warn(f"A rerun with dropout will differ, since {not_recorded}")

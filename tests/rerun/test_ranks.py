@@ -11,8 +11,10 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from lightning_tap import ActivationTap, ConfigError, Recorder, TapError, open_run
+from lightning_tap.huggingface import TapCallback
 from tests.support import models, sharded
 from tests.support.checks import assert_same, run_python
+from tests.support.huggingface import Accounting, texts
 
 STEPS = range(3, 8)
 
@@ -94,9 +96,6 @@ def in_a_loop(rank, wrap):
 
 
 def under_transformers(rank):
-    from lightning_tap.huggingface import TapCallback
-    from tests.support.huggingface import Accounting, texts
-
     def trainer(*taps):
         return Accounting(*taps, data=texts(20), gradient_accumulation_steps=2, num_train_epochs=2)
 
