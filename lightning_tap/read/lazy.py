@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tap.errors import ConfigError, TapError
+from lightning_tap.errors import ConfigError, require_extra
 from lightning_tap.read.records import Records
 from lightning_tap.read.rows import Rows
 
@@ -19,13 +19,9 @@ if TYPE_CHECKING:
 
 def to_dask(rows: Rows, block_size: int | str | None) -> "dask.array.Array":
     """Make a task for each block of rows. A task carries only its own steps of the index."""
-    try:
-        import dask.array
-        from dask.base import tokenize
-    except ImportError:
-        raise TapError(
-            "to_dask needs an extra. In your clone of lightning-tap, run pip install '.[dask]'"
-        ) from None
+    require_extra("to_dask", "dask", "dask")
+    import dask.array
+    from dask.base import tokenize
 
     row_bytes = max(1, math.prod(rows.row_shape) * rows.dtype.itemsize)
     cuts = _cuts(rows, max(1, _block_bytes(block_size) // row_bytes))

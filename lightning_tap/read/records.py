@@ -161,7 +161,7 @@ class Records:
             return self.array(0)
         if self.needs_equal_ranks and len(copies := self.one_of_each_group()) < len(self):
             return copies.joined()
-        shapes, is_stacked = self.shapes(), self._is_stacked
+        shapes, is_stacked = self.shapes(), self.is_stacked
         if len({(len(shape), shape if is_stacked else shape[1:]) for shape in shapes}) > 1:
             raise TapError(
                 f"{self.name} has the shapes {shapes} on its ranks at step {self.step_column[0]}, "
@@ -182,7 +182,7 @@ class Records:
     def needs_equal_ranks(self) -> bool:
         """Whether the ranks of a group give one value together, and not an entry each."""
         info = self.part(0).info
-        is_listed = info.layout == "batch" and info.torch_dtype and self._is_stacked
+        is_listed = info.layout == "batch" and info.torch_dtype and self.is_stacked
         return bool(info.group) and not (info.shard or is_listed)
 
     def without_copies(self, content: Callable[[int], Hashable] | None = None) -> "Records":
@@ -227,7 +227,8 @@ class Records:
             )
 
     @property
-    def _is_stacked(self) -> bool:
+    def is_stacked(self) -> bool:
+        """Whether the records lack a batch axis, along which the ranks' could be joined."""
         info = self.part(0).info
         has_batch_axis = info.folded or not (info.reduce or self.part(0).stream.kind == "rng")
         return not (self.shape(0) and has_batch_axis)

@@ -40,8 +40,7 @@ class StepArray:
         self.shapes = _shapes(records)
         part, inner = records.part(0), self.shapes.shape[1]
         is_batch = part.info.layout == "batch"
-        keeps_batch_axis = part.info.folded or not (part.info.reduce or part.stream.kind == "rng")
-        has_samples = bool(is_batch and inner and keeps_batch_axis)
+        has_samples = is_batch and not records.is_stacked
 
         self.labels: dict[str, Ints] = {}
         places = []

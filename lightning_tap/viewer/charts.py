@@ -31,7 +31,7 @@ _REACH = 0.005  # the share of the axis by which a click may miss a spike
 def plain_figure(name: str, **options: Any) -> figure:
     """Make a figure without a toolbar, whose axes have whole numbers."""
     plot = figure(name=name, tools="", toolbar_location=None, margin=0, **options)
-    plot.css_classes, plot.styles = [name], {"--highlight-color": "transparent"}  # no focus ring
+    plot.css_classes = [name]
     plot.outline_line_color, plot.grid.visible = "#b8bdc6", False
     for axis in plot.axis:
         axis.ticker = BasicTicker(min_interval=1, num_minor_ticks=0)

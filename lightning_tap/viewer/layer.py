@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from bokeh.events import Tap
+from bokeh.palettes import Blues256
+from bokeh.transform import linear_cmap
 
 from lightning_tap.analysis.measures import Source, Wanted
 from lightning_tap.analysis.report import catalog
 from lightning_tap.analysis.report.survey import Group
 from lightning_tap.errors import DamageError, NotRecordedError
 from lightning_tap.read.records import Records
-from lightning_tap.viewer.axes import Colors, Warp, set_ticks
+from lightning_tap.viewer.axes import Warp, set_ticks
 from lightning_tap.viewer.charts import Curves, columns_of, hover, number, steps_of
 from lightning_tap.viewer.context import Context
 from lightning_tap.viewer.following import ByRecord, RunState
@@ -28,7 +30,7 @@ _AT_ONCE = 1 << 20  # elements
 # the two outermost take all that lies beyond.
 _BINS_A_SIDE, _BIN_WIDTH = 60, 1 / 6
 _EDGES = np.arange(-_BINS_A_SIDE, _BINS_A_SIDE + 1) * _BIN_WIDTH
-_LEAST_SHARE = 1e-5
+_BLUES = Blues256[205::-1]  # without the palest, so that a single value shows
 
 
 def streams_of(run: RunState, layer: Source) -> list[Source]:
@@ -149,9 +151,8 @@ class LayerView:
         self._mean = Curves(context.axis, "mean", 70, LEFT, context.choose_step)
         self._size.figure.xaxis.visible = False
         self._bins = columns_of("left", "right", "bottom", "top", "color", "step", "bin", "share")
-        self._colors = Colors()
         plot = self._figure = context.axis.figure("histogram", 130, LEFT, visible=False)
-        color = {"field": "color", "transform": self._colors.mapper}
+        color = linear_cmap("color", _BLUES, 0, 1)
         bins = plot.quad("left", "right", "top", "bottom", source=self._bins, color=color)
         lines = [("step", "@step"), ("values", "@bin"), ("share", f"{number('share')}%")]
         plot.add_tools(hover(bins, lines))
@@ -184,13 +185,13 @@ class LayerView:
         columns, bins = np.nonzero(shares)
         edges = [-math.inf, *warp.undo(_EDGES[1:-1]), math.inf]
         names = np.array([f"{low:.4g} to {high:.4g}" for low, high in pairwise(edges)])
-        shown, most = shares[columns, bins], shares.max(initial=2 * _LEAST_SHARE)
+        shown = shares[columns, bins]
         self._bins.data = {
             "left": series.columns.left[columns],
             "right": series.columns.right[columns],
             "bottom": _EDGES[bins],
             "top": _EDGES[bins + 1],
-            "color": self._colors.fit(shown, Warp(most / 10), 0, most),
+            "color": np.sqrt(shown / shown.max(initial=0)),
             "step": np.array(steps_of(series))[columns],
             "bin": names[bins],
             "share": 100 * shown,

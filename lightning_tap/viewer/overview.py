@@ -31,7 +31,7 @@ _MOST_ERRORS = 3
 # A long name loses its start, since its end tells more. The marks keep it reading left to right.
 _LABEL_STYLE = f"""
 .bk-btn-group.bk-vertical > .bk-btn {{ display: block; flex: none; width: 100%;
-  height: {_ROW}px; margin: 0 !important; padding: 0 5px; border: 0; box-shadow: none;
+  height: {_ROW}px; margin: 0 !important; padding: 0 5px; border: 0; box-shadow: none; outline: 0;
   font: 11px/{_ROW}px monospace; text-align: right; direction: rtl; overflow: hidden;
   text-overflow: ellipsis }}
 .bk-btn::before, .bk-btn::after {{ content: "\\200e" / "" }}
@@ -182,11 +182,16 @@ class HeatMap:
         )
 
     def _show(self, rows: _Rows | None) -> None:
+        if rows and self._rows and self.job.is_busy and rows.layers == self._rows.layers:
+            # After a zoom or a commit, each row stays until it has been read again.
+            rows = rows._replace(series=self._rows.series | rows.series)
         self._rows, self._errors.text = rows, _damage(rows)
         self._body.visible = bool(rows and rows.layers)
         if not rows:
             return
-        self._title.text = heading(rows.plot.title, rows.plot.label)
+        self._title.text = heading(
+            rows.plot.title, rows.plot.label + ", as a share" * rows.plot.is_share
+        )
         firsts = range(0, rows.count, _ROWS_A_PAGE)
         pages = [
             f"layers {n + 1} to {min(n + _ROWS_A_PAGE, rows.count)} of {rows.count}" for n in firsts

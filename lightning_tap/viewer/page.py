@@ -5,7 +5,6 @@ from pathlib import Path
 
 from bokeh.document import Document
 from bokeh.models import (
-    AutocompleteInput,
     Button,
     CheckboxButtonGroup,
     Select,
@@ -13,12 +12,14 @@ from bokeh.models import (
 )
 
 from lightning_tap.analysis import summary
-from lightning_tap.analysis.explain import Explanation, explain
+from lightning_tap.analysis.explain import explain
 from lightning_tap.analysis.measures import Source
 from lightning_tap.analysis.report import catalog
 from lightning_tap.analysis.report.document import section_lines
 from lightning_tap.config.values import STAGES
 from lightning_tap.read import html
+from lightning_tap.read.reader import RunReader
+from lightning_tap.read.sample_ids import SampleIds
 from lightning_tap.viewer.context import Context
 from lightning_tap.viewer.following import Follower, RunState
 from lightning_tap.viewer.jobs import Progress
@@ -80,15 +81,13 @@ class Page:
         self._stage = Select(visible=False)
         self._plots = CheckboxButtonGroup()
         self._filter = TextInput(placeholder="Filter layers, as mlp or blocks.*", width=220)
-        self._search = AutocompleteInput(
-            placeholder="Open any stream", search_strategy="includes", max_completions=20, width=200
-        )
+        self._streams = Select(value="", width=200, css_classes=["stream"])
         zoom_out = Button(label="All steps")
         zoom_out.on_click(self._show_all_steps)
         self._stage.on_change("value", lambda attr, old, new: self._change_stage(new))
         self._plots.on_change("active", lambda attr, old, new: self._toggled(new))
         self._filter.on_change("value_input", lambda attr, old, new: self._draw_heat_maps())
-        self._search.on_change("value", lambda attr, old, new: self._open_stream(new))
+        self._streams.on_change("value", lambda attr, old, new: self._open_stream(new))
         for end in ("start", "end"):
             context.axis.range.on_change(end, lambda attr, old, new: self._zoomed())
 
@@ -97,7 +96,7 @@ class Page:
             text_box(),
             text_box(message(_HINT)),
         )
-        controls = line(self._stage, self._plots, self._filter, self._search, zoom_out)
+        controls = line(self._stage, self._plots, self._filter, self._streams, zoom_out)
         top = box(self._title, self._polling.status, controls)
         self._overview = box(self._loss.layout)
         self._step = box(self._explanation, self._explaining.status, visible=False)
@@ -138,12 +137,7 @@ class Page:
         size = f'<span class="faint">{html.text(summary.total(run.reader))}</span>'
         self._title.text = f"<h1>{html.text(self._name)}{size}</h1>"
         self._title.text += message(" ".join(notes), "note") if notes else ""
-        self._sources = {
-            html.printable(str(source.stream)): source
-            for sources in run.groups.values()
-            for source in sources
-        }
-        self._search.completions = list(self._sources)
+        self._list_streams()
         if not run.groups:
             self._title.text += message("The run has no steps yet. They will appear here.", "note")
             return
@@ -158,6 +152,20 @@ class Page:
         self._draw_steps()
         if context.layer:
             self._tensor.draw()
+
+    def _list_streams(self) -> None:
+        """Offer every tensor once, under its stage and kind."""
+        menu: dict[str, dict[str, str]] = {"": {"Open any stream": ""}}
+        for group, sources in self._context.run.groups.items():
+            entries = menu.setdefault(f"{group.stage}/{group.kind}" if group.stage else "saved", {})
+            for source in sources:
+                key = html.printable(str(source.stream))
+                self._sources[key] = source
+                entries.setdefault(html.printable(source.name), key)
+        self._streams.options = {
+            title: [(key, label) for label, key in entries.items()]
+            for title, entries in menu.items()
+        }
 
     def _change_stage(self, stage: str, anew: bool = False) -> None:
         context = self._context
@@ -244,6 +252,7 @@ class Page:
 
     def _open_stream(self, name: str) -> None:
         if source := self._sources.get(name):
+            self._streams.value = ""
             self._change_stage(source.stream.stage)
             self._choose_layer(source, None)
 
@@ -269,8 +278,19 @@ class Page:
         reader, self._step.visible = context.run.reader, True
         self._explanation.text = heading(f"Step {step} of {stage}")
 
-        def show(found: Explanation | None) -> None:
-            if found:
-                self._explanation.text = heading(found.title) + "".join(section_lines(found))
+        def show(text: str | None) -> None:
+            self._explanation.text = text or self._explanation.text
 
-        self._explaining.start(lambda progress: [explain(reader, step, stage, progress)], show)
+        self._explaining.start(lambda progress: [_explained(reader, step, stage, progress)], show)
+
+
+def _explained(reader: RunReader, step: int, stage: str, progress: Progress) -> str:
+    """Return the HTML of `explain`. Samples that it has nothing to rank by are just listed."""
+    found, ids = explain(reader, step, stage, progress), SampleIds.of(reader.scan, stage)
+    lines = [heading(found.title), *section_lines(found)]
+    if ids and not found.samples:
+        batches = {rank: ids.at(step, rank) for rank in ids.ranks(step)}
+        lines[1:1] = [
+            message(f"Sample ids on rank {rank}: {own}", "") for rank, own in batches.items()
+        ]
+    return "".join(lines)

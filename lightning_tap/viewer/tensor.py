@@ -65,8 +65,9 @@ def _read_tensor(
     step = int(steps[-1] if step is None else steps[np.abs(steps - step).argmin()])
     every = range(steps[0], steps[-1] + 1, max(1, np.gcd.reduce(np.diff(steps))))
     records, options, record = records.at(step), {}, {}
-    is_batch = records.part(0).info.layout == "batch"
-    for column in ("rank", "call", "repeat") if is_batch else ("call", "repeat"):
+    info = records.part(0).info
+    ranks_differ = info.layout == "batch" or (info.group and not info.shard)
+    for column in ("rank", "call", "repeat") if ranks_differ else ("call", "repeat"):
         options[column] = np.unique(records.table[column]).tolist()
         record[column] = (
             wishes[column] if wishes.get(column) in options[column] else options[column][0]
@@ -280,7 +281,7 @@ def _caption(picture: Picture, is_shown: Any) -> str:
         value, row, column = (
             each.flat[pixel] for each in (picture.values, picture.rows, picture.columns)
         )
-        sentences.append(f"The largest value is {value:.6g}, at row {row}, column {column}.")
+        sentences.append(f"The largest in magnitude is {value:.6g}, at row {row}, column {column}.")
     if picture.nonfinite:
         sentences.append(f"Not finite: {picture.nonfinite} (red, or black for -inf).")
     if not picture.real.all():

@@ -48,5 +48,5 @@ def heading(title: str, remark: str = "") -> str:
 
 
 def message(text: object, tone: str = "faint") -> str:
-    """Return the HTML of a paragraph. The tone is "faint", "note" or "bad"."""
+    """Return the HTML of a paragraph. The tone is "faint", "note", "bad" or empty."""
     return f'<p class="{tone}">{html.text(text)}</p>'
