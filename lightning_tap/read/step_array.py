@@ -96,7 +96,8 @@ class StepArray:
                 local.append(positions[inside[-1]] - start)
             if all(map(len, local)):
                 places = map(np.searchsorted, outer, self.places[own].T)
-                out[(*places, *inside)] = self._gather(own, shape, local)
+                target: Any = (*places, *inside)
+                out[target] = self._gather(own, shape, local)
         return out
 
     def _gather(self, indexes: Ints, shape: list[int], key: list[Ints]) -> NDArray[Any]:

@@ -148,7 +148,14 @@ class Curves:
                 lines[key].append(value)
             edges = each.columns.left.tolist(), each.columns.right.tolist()
             looks = [color] * len(x), [4 if len(x) < 60 else 0] * len(x)
-            own = x.tolist(), y.tolist(), *edges, *looks, steps_of(each), _texts(each)
+            own: Sequence[list[Any]] = (
+                x.tolist(),
+                y.tolist(),
+                *edges,
+                *looks,
+                steps_of(each),
+                _texts(each),
+            )
             for key, values in zip(points, own, strict=True):
                 points[key] += values
         bad = np.concatenate([[], *(each.columns.first[each.bad] for each in series)])

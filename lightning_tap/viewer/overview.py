@@ -43,7 +43,7 @@ class _Rows(NamedTuple):
     """One page of a plot's layers. A layer has no series until it is read, or if it is damaged."""
 
     plot: catalog.Plot
-    count: int
+    total: int
     """How many layers there are on all pages."""
     page: int
     layers: list[Source]
@@ -192,9 +192,9 @@ class HeatMap:
         self._title.text = heading(
             rows.plot.title, rows.plot.label + ", as a share" * rows.plot.is_share
         )
-        firsts = range(0, rows.count, _ROWS_A_PAGE)
+        firsts = range(0, rows.total, _ROWS_A_PAGE)
         pages = [
-            f"layers {n + 1} to {min(n + _ROWS_A_PAGE, rows.count)} of {rows.count}" for n in firsts
+            f"layers {n + 1} to {min(n + _ROWS_A_PAGE, rows.total)} of {rows.total}" for n in firsts
         ]
         self._pages.update(options=list(enumerate(pages)), value=rows.page, visible=len(pages) > 1)
         self._labels.labels = [

@@ -78,8 +78,8 @@ def picture_of(
         scores = np.abs(tile)
         if not (finite := np.isfinite(tile)).all():
             scores[np.isneginf(tile)] = np.finfo(scores.dtype).max
-            in_real += np.count_nonzero(~finite & is_real)
-            in_padding += np.count_nonzero(~finite & ~is_real)
+            in_real += int(np.count_nonzero(~finite & is_real))
+            in_padding += int(np.count_nonzero(~finite & ~is_real))
         scores[~is_real] = -1
         ends = (0, -len(rows) % high), (0, -len(columns) % wide)
         scores = np.pad(scores, ends, constant_values=-2)
@@ -129,11 +129,12 @@ def _read(
     array: StepArray, steps: range, key: list[slice]
 ) -> Iterator[tuple[NDArray[Any], NDArray[np.bool_]]]:
     """Yield a slice of each step's record as floats, and which of its elements are not padding."""
-    stack = as_floats(array[(as_slice(steps), *key)])
+    stack: Any = as_floats(array[(as_slice(steps), *key)])
     for number, index in enumerate(steps):
         shape, mask = tuple(array.shapes[index].tolist()), array.records.mask(index)
         if mask is None or mask.shape != shape[: mask.ndim]:  # the latter is a shard's
             mask = np.ones((), bool)
         mask = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
-        real = np.broadcast_to(mask, shape)[(*key, ...)]
+        everywhere: Any = np.broadcast_to(mask, shape)
+        real = everywhere[(*key, ...)]
         yield stack[(number, *map(slice, real.shape), ...)], real

@@ -6,6 +6,8 @@ from html import escape
 from itertools import compress
 from pathlib import Path
 
+import numpy as np
+
 from lightning_tap.analysis import summary
 from lightning_tap.analysis.explain import Explanation, explain_triggers
 from lightning_tap.analysis.nonfinite import NonFinite, first_nonfinite
@@ -81,7 +83,7 @@ def _section(reader: RunReader, name: str, found: Survey) -> tuple[catalog.Plot,
         return None
     plot = catalog.plot_named(name, found.has_only_scalars)
     if name in catalog.DERIVED:
-        kept = (cells.values > 0).any(1) | cells.bad.any(1)
+        kept = np.array(((cells.values > 0) | cells.bad).any(1))
         if name == "zeros" and not kept.any():
             return None
         if blank := len(kept) - kept.sum():
