@@ -1,6 +1,7 @@
 """The page: its layout, and which parts are drawn again when the user or the run changes."""
 
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from bokeh.document import Document
@@ -72,11 +73,7 @@ class Page:
         self._sources: dict[str, Source] = {}
         self._heat_maps: dict[str, HeatMap] = {}
         self._shown: list[str] = []  # the names of the heat maps that are switched on
-        self._loss, self._layer, self._tensor = (
-            Loss(context),
-            LayerView(context),
-            TensorView(context),
-        )
+        self._loss = Loss(context)
 
         self._stage = Select(visible=False)
         self._plots = CheckboxButtonGroup()
@@ -100,7 +97,7 @@ class Page:
         top = box(self._title, self._polling.status, controls)
         self._overview = box(self._loss.layout)
         self._step = box(self._explanation, self._explaining.status, visible=False)
-        self._details = box(self._layer.layout, self._tensor.layout, visible=False)
+        self._details = box(visible=False)
         root = box(top, self._overview, self._step, box(self._hint, self._details), css=_LAYOUT)
         document.title, document.template = self._name, _TEMPLATE
         document.add_root(root)
@@ -111,6 +108,18 @@ class Page:
     @property
     def _name(self) -> str:
         return html.printable(Path(self._context.run.reader.path).name)
+
+    @cached_property
+    def _layer(self) -> LayerView:
+        return LayerView(self._context)
+
+    @cached_property
+    def _tensor(self) -> TensorView:
+        return TensorView(self._context)
+
+    def _add_details(self) -> None:
+        """Build the right side. That takes time, so it comes after the first screen."""
+        self._details.elements = [self._layer.layout, self._tensor.layout]
 
     def _stop(self) -> None:
         for job in self._context.jobs:
@@ -124,8 +133,11 @@ class Page:
             run.groups  # noqa: B018  (reads files, which the page's own thread must not)
             yield run
 
-        if not any(job.is_busy for job in self._context.jobs):
-            self._polling.start(read, self._show_run, quietly=self._is_ready)
+        if any(job.is_busy for job in self._context.jobs):
+            return
+        self._polling.start(read, self._show_run, quietly=self._is_ready)
+        if self._is_ready:
+            self._add_details()
 
     def _show_run(self, run: RunState | None) -> None:
         context = self._context
@@ -173,9 +185,10 @@ class Page:
             return
         self._is_ready = False
         self._stop()
+        if context.layer:
+            self._tensor.unit.choose(None)
         context.stage, context.step, context.layer, self._stage.value = stage, None, None, stage
         context.axis.chosen.data = {"step": []}
-        self._tensor.unit.choose(None)
         self._details.visible = self._step.visible = False
         self._hint.visible = True
         self._list_plots()
@@ -258,6 +271,7 @@ class Page:
 
     def _choose_layer(self, layer: Source, step: int | None) -> None:
         is_new, self._context.layer = layer != self._context.layer, layer
+        self._add_details()
         self._hint.visible, self._details.visible = False, True
         if step is None:
             self._tensor.draw()
