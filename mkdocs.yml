@@ -50,33 +50,25 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - Concepts: concepts.md
-  - Recipes:
-      - recipes/keep-everything.md
-      - recipes/find-a-nan.md
-      - recipes/compare-two-runs.md
-      - recipes/lora.md
-      - recipes/cache-activations.md
-      - recipes/many-gpus.md
-  - Guides:
-      - Recording: recording.md
-      - Hugging Face: huggingface.md
-      - Reading: reading.md
-      - The viewer: viewer.md
-      - The report: report.md
-      - Debugging: debugging.md
-      - Rerun and probes: rerun.md
-      - Curves and loss spikes: curves.md
-      - Comparing runs: compare.md
-      - Training on a recording: replay.md
-      - Distributed training and S3: scale.md
-      - Copying and pruning: housekeeping.md
-      - Performance: performance.md
+  - Tasks:
+      - recording.md
+      - huggingface.md
+      - record-less.md
+      - rerun.md
+      - reading.md
+      - viewer.md
+      - nans-and-spikes.md
+      - compare.md
+      - replay.md
+      - many-gpus.md
   - Reference:
-      - Settings: settings.md
-      - Python API: api.md
-      - Command line: cli.md
-      - Troubleshooting: troubleshooting.md
-      - What is stored: values.md
-      - Guarantees: guarantees.md
+      - settings.md
+      - api.md
+      - cli.md
+      - troubleshooting.md
+      - values.md
+      - guarantees.md
+      - performance.md
+  - Appendix:
       - File format: format.md
-      - Contributing: contributing.md
+      - contributing.md

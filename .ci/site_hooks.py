@@ -26,14 +26,14 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
-    """Point the links that leave docs/ at what `on_files` added, and drop the tests' marks."""
+    """Point the links that leave docs/ at what `on_files` added."""
 
     def redirect(link: re.Match[str]) -> str:
         if target := outside_target(page.file, link[0]):
             return relative_link(site_path(target), page.file.src_uri)
         return link[0]
 
-    return LINK.sub(redirect, markdown).replace("```python notest", "```python")
+    return LINK.sub(redirect, markdown)
 
 
 def outside_target(page: File, link: str) -> Path | None:
@@ -77,4 +77,4 @@ class Docstrings(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
             text = obj.docstring.value
-            obj.docstring.value = re.sub(r"\bdocs/(\w+\.md)", r"[\g<0>](\1)", text)
+            obj.docstring.value = re.sub(r"\bdocs/([\w-]+\.md)", r"[\g<0>](\1)", text)

@@ -1,13 +1,10 @@
-"""The manual is true: its examples run, its links resolve, and it names every setting.
+"""The manual is true: its examples print what it shows, and it names every setting.
 
-A page's `python` blocks run from top to bottom in one namespace, in an empty folder. A block whose
-first line is a comment with a file's name, such as `# tap.yaml`, is saved as that file instead.
-`python notest` blocks are only compiled. A `text title="Output"` block must be in what the block
+A page with Python is followed as a new user would: from top to bottom, in an empty folder. Its
+`python` blocks share one namespace, and the `lightning-tap` and `python` commands of its `sh`
+blocks are run. A block whose first line is a comment with a file's name, such as `# tap.yaml`, is
+saved as that file instead. A `text title="Output"` block must be whole lines of what the block
 before it printed, with `...` for any text.
-
-The README, the tutorial and the recipes are followed as a new user would: nothing is prepared, and
-their `lightning-tap` and `python` commands are run too. On the other pages, `model`, `loader` and
-the run `demo.zarr` exist.
 """
 
 import ast
@@ -16,23 +13,22 @@ import shlex
 import shutil
 import sys
 from contextlib import chdir
+from itertools import zip_longest
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import NamedTuple, get_args
 
 import pytest
-import torch
-from torch.utils.data import DataLoader
 
 import lightning_tap
-from lightning_tap import cli, demo
+from lightning_tap import cli
+from lightning_tap.cli.arguments import parser
 from lightning_tap.config.settings import Rule, RunSettings, Window
 from lightning_tap.config.values import KindName, ModeName
 from tests.support.checks import ROOT, run_python
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.rglob("*.md"))]
-SELF_CONTAINED = [README, DOCS / "index.md", DOCS / "tutorial.md", *DOCS.glob("recipes/*.md")]
+OUTPUT = 'text title="Output"'
 FENCE = re.compile(r"(?ms)^(?P<indent> *)```(?P<language>[^\n]*)\n(?P<text>.*?)^(?P=indent)```$")
 
 
@@ -68,18 +64,11 @@ def each(pages):
 
 
 @pytest.fixture(scope="module")
-def demo_run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("demo")
-    torch.set_num_threads(1)
-    with chdir(folder):
-        demo.train()
-    return folder / demo.PATH
-
-
-def text_loader():
-    """64 batches of the demo's text, in order."""
-    text = torch.tensor(list("\n".join(topics.values()).encode()))
-    return DataLoader(list(text.unfold(0, 65, 64)[: 64 * 16]), batch_size=16)
+def demo_folder(tmp_path_factory):
+    """What `lightning-tap demo` leaves, made once for all the pages that start with it."""
+    with chdir(tmp_path_factory.mktemp("demo")):
+        assert cli.main(["demo"]) == 0
+        return Path.cwd()
 
 
 @pytest.fixture
@@ -91,33 +80,49 @@ def fresh_accelerate():
         state.GradientState._reset_state()
 
 
-def run_commands(text):
-    for line in text.splitlines():
-        program, *arguments = shlex.split(line, comments=True)
+def commands_of(block):
+    """Yield the words of each command, and the exit status that its comment gives."""
+    for line in block.text.replace("\\\n", "").splitlines() if block.language == "sh" else ():
         status = re.search(r"# exits with (\d+)", line)
-        if program == "lightning-tap":
-            assert cli.main(arguments) == (int(status[1]) if status else 0), line
-        elif program == "python":
-            run_python(Path(arguments[0]).read_text(encoding="utf-8"), *arguments[1:])
+        yield shlex.split(line, comments=True), int(status[1]) if status else 0
+
+
+def run_command(words, status, request):
+    match words:
+        case ["lightning-tap", "demo"]:
+            shutil.copytree(request.getfixturevalue("demo_folder"), ".", dirs_exist_ok=True)
+        case ["lightning-tap", "view", *_]:
+            pass  # it serves until Ctrl-C
+        case ["lightning-tap", *arguments]:
+            assert cli.main(arguments) == status, words
+        case ["python", script, *arguments] if script.endswith(".py"):
+            run_python(Path(script).read_text(encoding="utf-8"), *arguments)
+
+
+def is_in_output(shown, printed):
+    lines = "\n".join(line.rstrip() for line in printed.splitlines())
+    pattern = ".*".join(map(re.escape, shown.rstrip("\n").split("...")))
+    return bool(re.search(f"^{pattern}$", lines, re.DOTALL | re.MULTILINE))
+
+
+def test_output_must_match_in_whole_lines():
+    assert is_in_output("7 units\n... in all\n", "Epoch 0\r7 units\n64 in all  \n")
+    assert not is_in_output("7 units\n", "17 units\n")
+    assert not is_in_output("[0, 5]\n", "[0, 5] and more\n")
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_accelerate")
 @each([page for page in PAGES if any(block.language == "python" for block in blocks_of(page))])
-def test_the_examples_run(page, request, capsys):
+def test_the_examples_run(page, request, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     namespace = {"__name__": "__main__"}
-    if page not in SELF_CONTAINED:
-        shutil.copytree(request.getfixturevalue("demo_run"), demo.PATH)
-        namespace.update(model=demo.ByteModel(), loader=text_loader())
     for block in blocks_of(page):
         printed = capsys.readouterr().out
         if named := re.match(r"# ([\w-]+\.(yaml|py))\n", block.text):
             Path(named[1]).write_text(block.text, encoding="utf-8")
-        elif block.language == 'text title="Output"':
-            pieces = [re.escape(piece.strip()) for piece in block.text.split("...")]
-            assert re.search(".*".join(pieces), printed, re.DOTALL), printed
-        elif block.language == "sh" and page in SELF_CONTAINED:
-            run_commands(block.text)
+        elif block.language == OUTPUT:
+            assert is_in_output(block.text, printed), printed
         elif block.language == "python":
             try:
                 exec(compiled(page, block), namespace)
@@ -125,15 +130,22 @@ def test_the_examples_run(page, request, capsys):
                 if "from_pretrained" not in block.text:
                     raise
                 pytest.skip(f"the model can't be had: {error}")
+        for words, status in commands_of(block):
+            run_command(words, status, request)
 
 
 @each(PAGES)
-def test_no_python_block_escapes_checking(page):
+def test_no_block_escapes_checking(page):
     assert "```" not in prose_of(page)
-    for block in blocks_of(page):
+    blocks = blocks_of(page)
+    for block, following in zip_longest(blocks, blocks[1:]):
         if block.language.startswith("py"):
-            assert block.language in ("python", "python notest")
-            compiled(page, block)
+            assert block.language == "python"
+            if "print(" in block.text:
+                assert following and following.language == OUTPUT, f"line {block.line}"
+        for words, _ in commands_of(block):
+            if words[:1] == ["lightning-tap"]:
+                parser().parse_args(words[1:])
 
 
 def anchors_of(page):
@@ -141,7 +153,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each(PAGES)
+@each([*PAGES, ROOT / "CHANGELOG.md"])
 def test_links_resolve(page):
     prose = re.sub(r"`[^`]*`", "", prose_of(page))
     for link in re.findall(r'(?:\]\(|<img src=")(?!https?:)([^)"]+)', prose):
@@ -149,6 +161,19 @@ def test_links_resolve(page):
         target = page.parent / name if name else page
         assert target.exists(), link
         assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_pages_that_code_configs_and_notebooks_name_exist():
+    files = [
+        *(ROOT / "lightning_tap").rglob("*.py"),
+        *(ROOT / "configs").iterdir(),
+        *(ROOT / "notebooks").glob("*.ipynb"),
+    ]
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    named = set(re.findall(r"\bdocs/([\w/-]+\.md)(?:#([\w-]+))?", text))
+    assert named
+    for name, anchor in named:
+        assert anchor in {"", *anchors_of(DOCS / name)}, name
 
 
 def test_the_index_lists_every_page():
