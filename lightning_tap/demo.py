@@ -2,16 +2,19 @@
 
 import logging
 import warnings
+from importlib.util import find_spec
 from pydoc_data.topics import topics
 
 import lightning
 import numpy as np
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_tap import ActivationTap, open_run
 from lightning_tap.analysis import summary
+from lightning_tap.read.progress_bar import progress_bar
 from lightning_tap.run import reader_of
 
 PATH = "demo.zarr"
@@ -89,21 +92,22 @@ def train() -> None:
     )
     for package in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(package).setLevel(logging.WARNING)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), progress_bar("Training", _STEPS, in_bytes=False) as advance:
         warnings.filterwarnings("ignore", module="lightning[.]")
         trainer = lightning.Trainer(
-            callbacks=[tap],
+            callbacks=[tap, LambdaCallback(on_train_batch_end=lambda *_: advance(1))],
             max_steps=_STEPS,
             devices=1,
             logger=False,
             enable_checkpointing=False,
             enable_model_summary=False,
+            enable_progress_bar=False,
         )
         trainer.fit(ByteModel())
 
 
 def read_back() -> None:
-    """Show a few things that the run can tell, and write its report."""
+    """Show a few things that the run can tell."""
     run = open_run(PATH)
     reader = reader_of(run)
     print(f"\n{PATH}: {summary.total(reader)}. Some of them:")
@@ -119,7 +123,16 @@ def read_back() -> None:
         print(f"{step:>6} {loss:>7.3f} {output:>10.1f} {gradient:>11.4f}")
     sample = bytes(run["train/batch/0"].read(0)[0].tolist()).decode(errors="replace")
     print(f"The first sample of step 0: {sample!r}")
-    array = f"train/output/{block}/rank0/data"
-    print(f"\nAll streams:   lightning-tap info {PATH}")
-    print(f'In a notebook: zarr.open("{PATH}", mode="r")["{array}"][:16]')
-    print(f"In a browser:  {run.report().absolute().as_uri()}")
+
+
+def suggest() -> None:
+    """Write the report, and print commands to try next. Each runs as it is, in this folder."""
+    print(f"\nA report with plots: {open_run(PATH).report().absolute().as_uri()}")
+    print("\nExplore the run in your browser:")
+    if find_spec("bokeh") is None:
+        print('  pip install "bokeh>=3.9,<4"')  # the extra `view`, from any folder
+    print(f"  lightning-tap view {PATH}")
+    print(f"List all its streams:\n  lightning-tap info {PATH}")
+    print("Read a tensor in Python:")
+    print("  from lightning_tap import open_run")
+    print(f'  open_run("{PATH}")["{_SAMPLES[0]}"].read(50)')

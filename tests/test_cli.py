@@ -2,24 +2,30 @@
 
 import json
 import re
+import shlex
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_tap import DataSaver, open_run
+from lightning_tap import DataSaver, demo, open_run
 from lightning_tap.cli import commands, main
 from lightning_tap.cli.arguments import parser
+from lightning_tap.viewer.server import Viewer
 from tests.support.checks import ROOT, start_python
 
 
 @pytest.mark.slow
-def test_the_demo_learns_and_can_be_run_twice():
+def test_the_demo_learns_and_can_be_run_twice_and_its_hints_run_as_typed(capsys, monkeypatch):
     code = "import runpy; runpy.run_module('lightning_tap', run_name='__main__')"
     for _ in range(2):
-        with start_python(code, "demo") as demo:
-            out, err = demo.communicate()
-        assert demo.returncode == 0 and "Warning" not in err, err
+        with start_python(code, "demo") as process:
+            out, err = process.communicate()
+        assert process.returncode == 0 and "warning" not in err.lower(), err
+        assert "Epoch" not in out + err
+        assert "state_dict, param_grad of the whole model" in err
         run = open_run("demo.zarr")
         losses = run["train/loss/loss"][:]
         assert len(losses) == 101
@@ -27,10 +33,26 @@ def test_the_demo_learns_and_can_be_run_twice():
         assert f"{losses[-1]:.3f}" in out
         assert f"{len(run.streams)} streams" in out
         report = Path("demo-report.html").absolute()
-        assert out.endswith(f"{report.as_uri()}\n")
+        assert f"{report.as_uri()}\n" in out
         for name in ("loss", "output", "output_grad", "dead_units", "updates"):
             assert f'id="train/{name}"' in report.read_text("utf-8")
         report.unlink()
+
+    view, info, importing, reading = re.findall(r"(?m)^  (\S.*)", out.partition(".html")[2])
+    monkeypatch.setattr(Viewer, "open_browser", lambda _: None)
+    monkeypatch.setattr(Viewer, "wait", lambda _: None)
+    for command, answer in ((view, "http://127.0.0.1:"), (info, f"{run.path}: ")):
+        program, *arguments = shlex.split(command)
+        assert program == "lightning-tap" and main(arguments) == 0
+        assert capsys.readouterr().out.startswith(answer)
+    exec(importing, names := {})
+    assert eval(reading, names).shape == (16, 64, 64)
+
+    monkeypatch.setitem(sys.modules, "bokeh", None)
+    demo.suggest()
+    install = re.search(r"pip install (.*)\n  lightning-tap view", capsys.readouterr().out)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert shlex.split(install[1]) == project["optional-dependencies"]["view"]
 
 
 def test_info_writes_shapes_as_python_does(path, capsys):

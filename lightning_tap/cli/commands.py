@@ -31,6 +31,7 @@ def demo(arguments: Namespace) -> int:
 
     demo.train()
     demo.read_back()
+    demo.suggest()
     return 0
 
 
@@ -83,7 +84,7 @@ def verify(arguments: Namespace) -> int:
     elif found:
         print(*found, f"{reader.path} is damaged: {len(found)} found", sep="\n", file=sys.stderr)
     else:
-        print(f"{reader.path} is whole: {len(reader.streams)} streams, {chunks} chunks")
+        print(f"{reader.path}: no damage found in {len(reader.streams)} streams, {chunks} chunks")
     return int(bool(found))
 
 

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from lightning_tap._compat.undo import UndoStack
 from lightning_tap.capture import compiled
+from lightning_tap.capture.layers import ROOT
 from lightning_tap.capture.optimizers import Loop
 from lightning_tap.capture.progress import Progress
 from lightning_tap.capture.rules import RuleSet
@@ -143,6 +144,8 @@ class Recording:
             what, names = ", ".join(rule.settings.record), rule.layer_names
             if len(names) > 3:
                 what += f" of {len(names)} layers ({names[0]} … {names[-1]})"
+            elif names == (ROOT,):
+                what += " of the whole model"
             elif names:
                 what += f" of {', '.join(names)}"
             where = "any stage" if tuple(stages) == LOOP_STAGES else ", ".join(stages)

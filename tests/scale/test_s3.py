@@ -100,7 +100,7 @@ def test_ranks_write_one_run_that_the_command_line_and_dask_read(url, server, mo
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3.SECRET)
     run_python(code, url)
     assert cli.main(["verify", url]) == 0
-    assert "is whole" in capsys.readouterr().out
+    assert "no damage found" in capsys.readouterr().out
     array = pickle.loads(cloudpickle.dumps(open_run(url)["x"].to_dask(32)))  # as a worker gets it
     assert array.compute().tolist() == [[step, rank] for step in range(3) for rank in range(2)]
 
