@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
 from rich.table import Table
 
 from lightning_tap.analysis import standouts
@@ -18,6 +17,7 @@ from lightning_tap.analysis.samples import NORMS_RULE, SAMPLE_LOSS, Sample, nan_
 from lightning_tap.config.settings import ACTIVATION_KINDS
 from lightning_tap.errors import NotRecordedError, escape_controls
 from lightning_tap.read.html import printable
+from lightning_tap.read.plain_text import text_console
 from lightning_tap.read.progress_bar import Advance
 from lightning_tap.read.reader import RunReader
 from lightning_tap.read.stream import no_such_step
@@ -70,10 +70,7 @@ class Explanation:
         yield from map(Section, self.missing)
 
     def __str__(self) -> str:
-        output = io.StringIO()
-        console = Console(
-            file=output, force_jupyter=False, width=1000, markup=False, highlight=False, emoji=False
-        )
+        console = text_console(output := io.StringIO())
         console.print(printable(self.title))
         for section in self.sections():
             console.print(f"\n{section.text}")

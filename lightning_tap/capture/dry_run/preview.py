@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from io import StringIO
 from itertools import groupby
 
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 from torch import nn
@@ -20,6 +19,7 @@ from lightning_tap.capture.rules import ResolvedRule
 from lightning_tap.config.settings import Window
 from lightning_tap.config.values import PROBE
 from lightning_tap.format.names import STRUCTURE, StreamName
+from lightning_tap.read.plain_text import text_console
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Preview:
         return f"<Preview: {len(self.rules)} rules, {decimal(self.bytes_per_step)} a step>"
 
     def __str__(self) -> str:
-        console = Console(file=(text := StringIO()), width=10_000, markup=False, emoji=False)
+        console = text_console(text := StringIO())
         if self.layers:
             console.print("There are no rules yet. These are the names to write in layers:")
             console.print(_layer_table(self.layers))
