@@ -1,68 +1,90 @@
-"""The notebooks run from top to bottom in a real kernel, with nothing prepared, and draw plots."""
+"""The notebooks run from top to bottom in a real kernel, and are saved with readable outputs."""
 
-from pathlib import Path
+import re
 
 import nbformat
 import pytest
 import torch
-from ipykernel.kernelspec import install
-from nbclient import NotebookClient
 
 from lightning_tap import DataSaver
-from tests.support.checks import PYTHONPATH, ROOT
+from tests.support.notebooks import NOTEBOOKS, kernel
 
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SAYS = {
     "1-plain-zarr": "step 70: (8, ",
-    "2-training-dynamics": ">train/output_grad/blocks.5@stats</td>",
+    "2-training-dynamics": "train/output_grad/blocks.5@stats",
     "3-flight-recorder": "NonFinite(stream='train/output/log_variance'",
     "4-sparse-autoencoder": ">(64, 64, 64)</td>",
     "5-loss-spike": "The corrupted sample is first: True",
     "6-compare-two-runs": "diverged at step 0, in train/output/1.act@fingerprint",
     "7-rerun": "The loss jumps at step 67. Bit for bit: True",
 }
+each_notebook = pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
 
 
-@pytest.fixture
-def execute(monkeypatch, tmp_path):
-    """Run a notebook in the folder `empty`, with this Python whatever kernels the user has."""
-    install(kernel_name="test", prefix=str(tmp_path))
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "share" / "jupyter"))
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    Path("empty").mkdir()
-
-    def outputs_of(notebook):
-        NotebookClient(notebook, timeout=300, kernel_name="test").execute(cwd="empty")
-        return [output for cell in notebook.cells for output in cell.get("outputs", ())]
-
-    return outputs_of
+@pytest.fixture(scope="module")
+def execute():
+    with kernel() as execute:
+        yield execute
 
 
-def test_all_notebooks_are_known_and_stored_without_outputs():
-    assert [file.stem for file in NOTEBOOKS] == list(SAYS)
-    for file in NOTEBOOKS:
-        assert not any(cell.get("outputs") for cell in nbformat.read(file, 4).cells), file.name
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+def text_of(notebook):
+    texts = [output.get("text", "") for output in outputs_of(notebook)]
+    for output in outputs_of(notebook):
+        texts += [text for kind, text in output.get("data", {}).items() if kind != "image/png"]
+    return "\n".join(texts)
+
+
+def pictures_in(notebook):
+    return [
+        sum("image/png" in o.get("data", {}) for o in c.get("outputs", ())) for c in notebook.cells
+    ]
+
+
+def of_code(code):
+    return nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+
+
+@each_notebook
+def test_a_notebook_is_saved_with_clean_outputs(file):
+    notebook = nbformat.read(file, 4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1))
+    assert file.stat().st_size < 1_000_000
+    assert SAYS[file.stem] in text_of(notebook)
+    assert sum(pictures_in(notebook)) >= 2
+    assert not [output for output in outputs_of(notebook) if output.get("name") == "stderr"]
+    paths_warnings_or_bars = r"(?<![\w<'\"|])/\w+/|Warning|<progress|\x1b|\\x1b\["
+    assert not re.findall(paths_warnings_or_bars, text_of(notebook))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+@each_notebook
 def test_a_notebook_runs_and_leaves_no_files(execute, file):
-    outputs = execute(nbformat.read(file, 4))
-    shown = [output.get("data", {}) for output in outputs]
-    text = "".join(
-        [*(o.get("text", "") for o in outputs), *(s.get("text/html", "") for s in shown)]
-    )
-    assert SAYS[file.stem] in text
-    assert "TapWarning" not in text
-    assert sum("image/png" in each for each in shown) >= 2
-    assert not list(Path("empty").iterdir())
+    notebook = execute(nbformat.read(file, 4))
+    assert SAYS[file.stem] in text_of(notebook)
+    assert "TapWarning" not in text_of(notebook)
+    assert r"\x1b[" not in text_of(notebook)  # a kernel sets FORCE_COLOR for its commands
+    assert pictures_in(notebook) == pictures_in(nbformat.read(file, 4))
 
 
 @pytest.mark.slow
-def test_plots_and_progress_show_without_pyplot_widgets_or_torch(execute, path):
+def test_a_plan_is_plain_text_in_a_notebook(execute):
+    code = """
+import torch
+from lightning_tap import ActivationTap
+tap = ActivationTap(layers="self", quiet=True)
+text = str(tap.plan(torch.nn.Linear(2, 3), torch.ones(4, 2)))
+assert "Rule 1: " in text and chr(27) not in text, text
+"""
+    assert outputs_of(execute(of_code(code))) == []
+
+
+@pytest.mark.slow
+def test_plots_and_progress_show_without_pyplot_widgets_or_torch(path):
     with DataSaver(path) as saver:
         for _ in range(3):
             saver.save({"x": torch.ones(4), "y": torch.ones(4)})
@@ -80,6 +102,6 @@ assert "<progress" in bars[-2]["text/html"] and bars[-1] == {{"text/plain": ""}}
 assert not {{"torch", "matplotlib.pyplot"}} & sys.modules.keys()
 figure
 """
-    outputs = execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)]))
-    assert [output.output_type for output in outputs] == ["display_data", "execute_result"]
-    assert "image/png" in outputs[1].data
+    with kernel() as execute:
+        (output,) = outputs_of(execute(of_code(code)))
+    assert output.output_type == "execute_result" and "image/png" in output.data
