@@ -32,8 +32,8 @@ class DataSaver(ClosedByUser):
         mode: What to do if the run exists: "create" refuses it, "append" continues after its last
             step, and "overwrite" deletes it.
         compression: "auto", "fast", "small" or "none". All are lossless.
-        host_memory: The most host memory to use, in bytes or as text such as "1GiB".
-        device_memory: The most GPU memory to use for staging buffers, on all GPUs together.
+        host_memory: The most host memory for buffers, in bytes or as text such as "1GiB".
+        device_memory: The most GPU memory for buffers, on all GPUs together.
         workers: How many chunks are compressed at once. By default it follows the number of cores.
         commit_seconds: How often new steps are committed. A committed step is visible to readers,
             and survives if the job is killed.

@@ -76,9 +76,9 @@ class ActivationTap(TrainerTap, _Callback):
         mode: What to do if the run exists: `create` refuses it unless training resumes, `append`
             continues after its last step, and `overwrite` deletes it.
         compression: `auto`, `fast`, `small` or `none`. All are lossless.
-        host_memory: The most host memory that recording uses in one process, in bytes or as text
+        host_memory: The most host memory for the buffers of one process, in bytes or as text
             such as `1GiB`.
-        device_memory: The most GPU memory that staging buffers use, on all GPUs of one process.
+        device_memory: The most GPU memory for buffers, on all GPUs of one process.
         workers: How many chunks are compressed at once. By default it follows the number of cores.
         commit_seconds: How often new steps are committed. A committed step is visible to readers,
             and survives if the job is killed.
