@@ -172,3 +172,9 @@ def test_overlap_counts_the_time_that_copies_share_with_any_kernel():
     spans += [("gpu_memcpy", "Memcpy DtoH", 8, 12), ("gpu_memcpy", "Memcpy DtoD", 0, 5)]
     events = [dict(zip(("cat", "name", "ts", "dur"), span, strict=True)) for span in spans]
     assert overlap([*events, {"name": "process_name"}]) == (12, 7 + 2)
+
+
+@pytest.mark.slow
+def test_one_curve_reads_a_share_of_a_table():
+    text = run("tables --streams 600 --steps 8", "benchmark.main()")
+    assert 0.1 < float(re.search(r"one curve reads: ([\d.]+)", text)[1]) < 0.4, text

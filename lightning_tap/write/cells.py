@@ -20,7 +20,7 @@ from lightning_tap.write.table import Cells, TableFiles
 Bytes = NDArray[np.uint8]
 """A matrix with the bytes of a record in each row."""
 
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 20
 _SERIAL, _CALL, _REPEAT, _ORDER, _COLUMN, _VALUES = range(6)
 
 

@@ -103,10 +103,16 @@ class RunFiles:
             entries[part.path] = part.commit(rows[part]())
 
         storage.for_each(self._write_group, self._new_groups(entries))
-        storage.for_each(commit_part, list(rows))
+        # The allocator keeps for each thread as much memory as that has ever used, and a table
+        # needs several MB. So tables go to other threads only where they wait for requests.
+        tables = [part for part in rows if isinstance(part, TableFiles)]
+        here = [] if storage.store.requests > 1 else tables
+        storage.for_each(commit_part, [part for part in rows if part not in here])
+        for table in here:
+            commit_part(table)
         storage.make_durable()
         self._entries.update({path: entry for path, entry in entries.items() if entry})
-        self._tables |= {part.path: part.contents for part in rows if isinstance(part, TableFiles)}
+        self._tables |= {table.path: table.contents for table in tables}
         with storage.calling():
             marker.with_parts(self._entries, self._tables).write(storage.store)
         for part in rows:
