@@ -176,5 +176,5 @@ def test_overlap_counts_the_time_that_copies_share_with_any_kernel():
 
 @pytest.mark.slow
 def test_one_curve_reads_a_share_of_a_table():
-    text = run("tables --streams 600 --steps 8", "benchmark.main()")
+    text = run("tables --streams 600 --steps 8")
     assert 0.1 < float(re.search(r"one curve reads: ([\d.]+)", text)[1]) < 0.4, text

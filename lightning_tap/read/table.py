@@ -129,8 +129,13 @@ class StoredTable:
         parts = []
         for column, stream in streams.items():
             _, _, records, first_step, own_last_step = names[column]
-            sizes = records * bytes_each, int(records * stored_each)
-            entry = PartEntry(records, first_step, own_last_step, *sizes, *self.entry[5:])
+            entry = self.entry._replace(
+                records=records,
+                first_step=first_step,
+                last_step=own_last_step,
+                recorded_bytes=records * bytes_each,
+                stored_bytes=int(records * stored_each),
+            )
             parts.append(TableColumn(self, column, stream, entry, last_step))
         return parts
 

@@ -63,8 +63,8 @@ class Summarizer:
             values = dtype.widen(raw.reshape(-1)).view(dtype.stored)
             results.append(summarize(values.reshape(len(raw), *signature.shape)))
         statistics = np.concatenate(results).view(np.uint8).reshape(len(batch), steps, -1)
-        for row, own in zip(rows, statistics, strict=True):
-            yield (self._result_of(row[0].stream), *row[1:]), own
+        for (source, offset, call, repeat, order), own in zip(rows, statistics, strict=True):
+            yield (self._result_of(source.stream), offset, call, repeat, order), own
 
     def _result_of(self, stream: StreamInfo) -> Signature:
         if stream not in self._results:
@@ -117,7 +117,7 @@ class WaitingCells:
         is_first = (numbers > self._last_step) & ~waiting[chosen, _CALL : _REPEAT + 1].any(1)
         self._last_step = int(numbers[is_first].max(initial=self._last_step))
         streams = [(stream.name.name, stream.spec.layout) for stream in self._columns]
-        taken = {}
+        taken: dict[TableFiles, Callable[[], Cells]] = {}
         for first, own in {True: chosen[is_first], False: chosen[~is_first]}.items():
             if len(own):
                 if first not in self._tables:

@@ -88,13 +88,11 @@ class RunFiles:
         layout = TableLayout(path, info.rank, info.attempt, str(info.reduce), info.fields, *block)
         return TableFiles(self._context, layout)
 
-    def commit(
-        self, marker: Marker, rows: Mapping[PartFiles | TableFiles, Callable[[], Any]]
-    ) -> None:
+    def commit(self, marker: Marker, rows: Mapping[Any, Callable[[], Any]]) -> None:
         """Write each part's new rows, and then the marker that shows them, durably.
 
-        The rows are an index's, or a table's `Cells`. Every chunk that an index's rows touch must
-        have been written.
+        A `PartFiles` gets rows of its index, whose chunks must have been written. A `TableFiles`
+        gets `Cells`.
         """
         storage, started = self._storage, time.perf_counter()
         entries = dict.fromkeys(part.path for part in rows)  # so that they keep their order

@@ -91,7 +91,7 @@ def _histograms(x: NDArray[np.float32]) -> NDArray[np.int64]:
     pairs = np.multiply(bins[:, :half], size, dtype=np.int16 if rows == 1 else np.int32)
     pairs += bins[:, half : 2 * half]
     if rows > 1:  # Each row gets a table of its own.
-        pairs += np.arange(0, rows * size**2, size**2, np.int32)[:, None]
+        pairs += np.arange(0, rows * size**2, size**2, dtype=np.int32)[:, None]
     flat = torch.from_numpy(pairs.reshape(-1)).bincount(minlength=rows * size**2)  # NumPy is slower
     table = flat.numpy().reshape(rows, size, size)
     counts: NDArray[np.int64] = table.sum(1) + table.sum(2)
