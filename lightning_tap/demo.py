@@ -111,7 +111,9 @@ def read_back() -> None:
     run = open_run(PATH)
     reader = reader_of(run)
     print(f"\n{PATH}: {summary.total(reader)}. Some of them:")
-    summary.show([summary.of(reader, name) for name in _SAMPLES])
+    rows = [summary.HEADS, *(summary.cells(summary.of(reader, name)) for name in _SAMPLES)]
+    for name, steps, shape, *_, on_disk in rows:  # few enough columns for a narrow terminal
+        print(f"{name:33}{steps:13}{shape:13}{on_disk:>10}")
     block = f"blocks.{_BLOCKS - 1}"
     print(
         f"\nRead back:\n{'step':>6} {'loss':>7} {'|output|':>10} {'|gradient|':>11}  (of {block})"

@@ -1,9 +1,9 @@
 """A session and the writer that it records to: opened and closed together, by every tap."""
 
 import os
+import sys
 import time
 
-from rich.console import Console
 from rich.filesize import decimal
 
 from lightning_tap._compat.undo import UndoStack
@@ -184,4 +184,5 @@ class Recording:
 
 
 def _print(lines: list[str]) -> None:
-    Console(stderr=True).print("\n".join(lines), markup=False, highlight=False, soft_wrap=True)
+    # A rich progress bar replaces sys.stderr, to keep text off its line. A Console bypasses that.
+    print("\n".join(lines), file=sys.stderr, flush=True)

@@ -6,6 +6,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from rich.console import Console
+from rich.progress import Progress
 from torch import nn
 
 from lightning_tap import ActivationTap, ConfigError, Recorder, TapWarning, open_run
@@ -225,6 +227,14 @@ def test_the_summaries_say_what_where_and_how_much(path, capsys):
     assert waits.startswith("  training waited 0.0 s")
     fit(ActivationTap(path, layers="head", mode="append", quiet=True))
     assert not capsys.readouterr().err
+
+
+def test_the_summaries_keep_off_the_line_of_a_progress_bar(path, capsys):
+    with Progress(console=Console(stderr=True, force_terminal=True), auto_refresh=False) as bar:
+        bar.add_task("Training")
+        fit(ActivationTap(path, layers="head"))
+    erase_the_line = "\x1b[2K"
+    assert capsys.readouterr().err.count(f"{erase_the_line}lightning-tap: ") == 2
 
 
 @pytest.mark.parametrize("cause", ["storage", "device"])
