@@ -17,8 +17,6 @@ P = ParamSpec("P")
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
-_handlers: dict[int, Any] = {}
-"""The handlers that `_delay` stands in for."""
 _waiting: dict[int, Any] = {}
 """The signals that have arrived, each with the handler that it had then."""
 _is_holding = False
@@ -47,8 +45,8 @@ def signals_held() -> Iterator[None]:
                 number, handler = _waiting.popitem()
                 deliveries.callback(handler, number, None)
             for number in _SIGNALS:
-                if signal.getsignal(number) is _delay:
-                    signal.signal(number, _handlers[number])
+                if isinstance(delayed := signal.getsignal(number), _Delayed):
+                    signal.signal(number, delayed.handler)
 
 
 def uninterrupted(function: Callable[P, None]) -> Callable[P, None]:
@@ -78,14 +76,12 @@ def is_signal_waiting() -> bool:
 def get_handler(number: int) -> Any:
     """As `signal.getsignal`, but also while signals are held."""
     handler = signal.getsignal(number)
-    return _handlers[number] if handler is _delay else handler
+    return handler.handler if isinstance(handler, _Delayed) else handler
 
 
 def set_handler(number: int, handler: Any) -> None:
     """As `signal.signal`, but also while signals are held."""
-    if _is_holding and callable(handler):
-        _handlers[number], handler = handler, _delay
-    signal.signal(number, handler)
+    signal.signal(number, _Delayed(handler) if _is_holding and callable(handler) else handler)
 
 
 def in_main_thread() -> bool:
@@ -93,8 +89,14 @@ def in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _delay(number: int, frame: FrameType | None) -> None:
-    if _is_holding and number not in _waiting:
-        _waiting[number] = _handlers[number]
-    else:
-        _waiting.pop(number, _handlers[number])(number, frame)
+class _Delayed:
+    """Stands in for a handler while signals are held."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if _is_holding and number not in _waiting:
+            _waiting[number] = self.handler
+        else:
+            _waiting.pop(number, self.handler)(number, frame)

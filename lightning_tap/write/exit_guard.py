@@ -100,11 +100,9 @@ class _SigtermHandler:
 
     def _is_stuck(self) -> bool:
         """Wait for the handler. While signals are held, or another has its place, it is not due."""
-        return (
-            signal.getsignal(signal.SIGTERM) is self
-            and not self._has_run.wait(_HANDLER_SECONDS)
-            and signal.getsignal(signal.SIGTERM) is self
-        )
+        if signal.getsignal(signal.SIGTERM) != self or self._has_run.wait(_HANDLER_SECONDS):
+            return False
+        return signal.getsignal(signal.SIGTERM) == self
 
 
 _guards: list[ExitGuard] = []

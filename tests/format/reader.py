@@ -59,7 +59,7 @@ class Reader:
                 self.partial_steps[stage].add(step)
         for path, entry in marker["parts"].items():
             stage, name = stream_of(path, marker.get("extra", {}).get("names", {}))
-            if self.group[path].attrs["requires"] == ["table"]:
+            if path in marker.get("extra", {}).get("tables", {}):
                 self._take_table(marker, path, stage, name.rpartition("@")[0])
                 continue
             if marker["attempt"] < self.removed.get(name, 0):
@@ -73,7 +73,11 @@ class Reader:
                     ranks[marker["rank"]] = Record(part, row, Entry(*entry[:13]))
 
     def _take_table(self, marker, path, stage, prefix):
+        names = [prefix + name for name, *_ in marker["extra"]["tables"][path]["names"]]
+        if all(marker["attempt"] < self.removed.get(name, 0) for name in names):
+            return  # its files may be gone
         table, entry = self.group[path], Entry(*marker["parts"][path][:13])
+        assert table.attrs["requires"] == ["table"]
         rows, orders, data = rows_of(table, entry.records), table["order"][:], table["data"][:]
         limit = self._limit(marker["attempt"], stage)
         for column, (name, layout, *_) in enumerate(marker["extra"]["tables"][path]["names"]):

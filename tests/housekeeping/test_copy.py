@@ -202,20 +202,20 @@ def test_a_copy_that_is_killed_at_any_point_does_not_open_and_can_be_repeated(pa
     write_run(path, [{"x": np.full((3, 1, 2), rank, np.float32)} for rank in range(2)])
     code = """
         import itertools, os, signal, sys
-        from lightning_tap import open_run, store
+        import pytest
+        from lightning_tap import open_run
         import lightning_tap.housekeeping.copy
+        from tests.support.storage import before_each_write
 
-        put = store.LocalStore.put
         for last in itertools.count():
             if not os.fork():
                 calls = itertools.count()
 
-                def fatal(self, *arguments):
+                def fatal(key):
                     if next(calls) == last:
                         os.kill(os.getpid(), signal.SIGKILL)
-                    put(self, *arguments)
 
-                store.LocalStore.put = fatal
+                before_each_write(pytest.MonkeyPatch(), fatal)
                 open_run(sys.argv[1]).copy(f"killed{last}.zarr")
                 os._exit(0)
             if not (status := os.wait()[1]):
