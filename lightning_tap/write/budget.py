@@ -64,6 +64,8 @@ class Pool:
         self.allocated = self.peak = 0
         self.buffers: set[Buffer] = set()
         """All its buffers. This keeps the thread that last used one from freeing it."""
+        self.grow: Callable[[int], None] = lambda size: None
+        """May raise the limit by a size that doesn't fit. It is called under the lock."""
         self._threads, self._wait, self._slack = threads, wait, slack
         self._in_use = 0
         self._free: dict[tuple[int, Hashable], list[Buffer]] = defaultdict(list)
@@ -82,6 +84,8 @@ class Pool:
         """Return a buffer. This is where a thread waits when those behind it can't keep up."""
         while True:
             with self.lock:
+                if not self.has_room(size):
+                    self.grow(size)
                 if self._can_take(size, device):
                     self._in_use += size
                     # The latest comes first: it is the likeliest to be in a cache.
@@ -116,6 +120,15 @@ class Pool:
                 self.buffers.discard(free.pop())
                 self.allocated -= size
 
+    def cede(self, size: int, other: "Pool") -> bool:
+        """Move some of the limit to another pool, unless it is in use. Call it under the lock."""
+        if not self.has_room(size):
+            return False
+        self.limit, other.limit = self.limit - size, other.limit + size
+        self.trim()
+        self.peak = min(self.peak, self.limit)  # or this room would count twice
+        return True
+
     def clear(self) -> None:
         """Let go of all memory, whoever still refers to its buffer."""
         for buffer in self.buffers.copy():
@@ -128,6 +141,7 @@ class Budget:
     Seven are for slabs, pinned or not. Six are for chunks, of which the open ones may have five: a
     chunk that is not open is on its way to disk. Two are for the workers' encoding, and one is for
     the log and for the index rows that wait for a commit. A flight recorder's window comes on top.
+    A backlog waits in slabs, so those take over what few streams leave of the chunks' share.
     """
 
     def __init__(self, memory: int, device_memory: int, workers: int, threads: ThreadGroup) -> None:
@@ -146,21 +160,24 @@ class Budget:
             max(SMALLEST_CHUNK, min(_LARGEST_CHUNK, 2 * sixteenth // (4 * workers)))
         )
         self._lock = threads.lock
-        self._unclaimed = 5 * sixteenth
+        self.slabs.grow, self.pinned.grow = self._grow_slabs, self._grow_pinned
+        self._unclaimed, self._least_unclaimed = 5 * sixteenth, 3 * sixteenth // 2
         self._claims = self._expected = 0
         self._spare_shares = 0.0
         self.is_exceeded = False
         """Whether there are so many streams that even the smallest chunks don't fit."""
 
-    def grow_pinned(self) -> None:
-        """Give the pinned slabs the room of one more, if the CPU's slabs can spare it."""
-        size, slabs = self.pinned_size, self.slabs
-        with self._lock:
-            if slabs.limit - size >= 2 * self.slab_size and slabs.has_room(size):
-                slabs.limit -= size
-                slabs.trim()
-                slabs.peak = min(slabs.peak, slabs.limit)  # or this room would count twice
-                self.pinned.limit += size
+    def _grow_slabs(self, size: int) -> None:
+        coming = (self._expected - self._claims) * self.largest_chunk
+        can_spare = self._unclaimed - size >= max(self._least_unclaimed, coming)
+        if can_spare and self.chunks.cede(size, self.slabs):
+            self._unclaimed -= size
+
+    def _grow_pinned(self, size: int) -> None:
+        if self.slabs.limit - size < 2 * self.slab_size:
+            self._grow_slabs(size)
+        if self.slabs.limit - size >= 2 * self.slab_size:
+            self.slabs.cede(size, self.pinned)
 
     def expect_parts(self, count: int) -> None:
         """Say how many parts there will be in all."""
@@ -177,21 +194,23 @@ class Budget:
         useful_size = max(64 << 10, power_of_two(4096 * max(1, record_bytes)))
         if record_bytes <= _SMALL_RECORD_CHUNK // 16:
             useful_size = min(useful_size, _SMALL_RECORD_CHUNK)
-        coming = self._expected - self._claims
-        shares = max(8, coming + self._spare_shares if coming > 0 else 2 * self._claims)
-        size = min(self.largest_chunk, useful_size, int(self._unclaimed / shares))
-        size = max(SMALLEST_CHUNK, size - size % _size_step(size))
-        if (missing := size - self._unclaimed) > 0:  # no record is dropped for so few bytes
-            self.chunks.limit += missing
-            self._unclaimed, self.is_exceeded = size, True
-        self._unclaimed -= size
-        self._claims += 1
+        with self._lock:
+            coming = self._expected - self._claims
+            shares = max(8, coming + self._spare_shares if coming > 0 else 2 * self._claims)
+            size = min(self.largest_chunk, useful_size, int(self._unclaimed / shares))
+            size = max(SMALLEST_CHUNK, size - size % _size_step(size))
+            if (missing := size - self._unclaimed) > 0:  # no record is dropped for so few bytes
+                self.chunks.limit += missing
+                self._unclaimed, self.is_exceeded = size, True
+            self._unclaimed -= size
+            self._claims += 1
         return size
 
     def return_chunk(self, size: int) -> None:
         """Undo `claim_chunk`."""
-        self._unclaimed += size
-        self._claims -= 1
+        with self._lock:
+            self._unclaimed += size
+            self._claims -= 1
 
 
 def buffer_size(size: int) -> int:

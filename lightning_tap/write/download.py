@@ -82,8 +82,6 @@ class Downloader:
         self._await(filled)  # hazard 2
         if not self._pinned:
             pool, size = self._budget.pinned, self._budget.pinned_size
-            if not pool.has_room(size):
-                self._budget.grow_pinned()
             self._pinned = pool.take(size, lambda size: cuda.allocate_pinned(size).numpy())
             self._used = 0
         arrived = Place(self._pinned, self._used, place.size)
