@@ -61,6 +61,12 @@ def nearest(word: str, choices: Iterable[str], count: int = 3) -> str:
     return ", ".join(map(repr, difflib.get_close_matches(word, list(choices), count, cutoff=0)))
 
 
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Ask whether `word` is a typo of one of the choices, or say nothing if none is like it."""
+    similar = difflib.get_close_matches(word, list(choices), 1)
+    return f"did you mean {similar[0]!r}? " if similar else ""
+
+
 def require_extra(what: str, package: str, extra: str) -> None:
     """Raise if a package that an extra installs is missing."""
     if importlib.util.find_spec(package) is None:

@@ -52,7 +52,7 @@ class Explanation:
     def title(self) -> str:
         """The step, and why it is of interest."""
         title = f"Step {self.step} of {self.stage}"
-        return f"{title}: {', '.join(self.reasons)}" if self.reasons else title
+        return f"{title}: {'; '.join(self.reasons)}" if self.reasons else title
 
     def sections(self) -> Iterator[Section]:
         """Lay out the findings, for a terminal or a page."""

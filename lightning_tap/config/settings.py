@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from lightning_tap.config import values
 from lightning_tap.config.reductions import Reduce
-from lightning_tap.errors import ConfigError, nearest
+from lightning_tap.errors import ConfigError, did_you_mean
 
 ACTIVATION_KINDS = ("input", "output", "input_grad", "output_grad")
 PARAMETER_KINDS = ("param_grad", "update", "state_dict", "optimizer")
@@ -223,7 +223,7 @@ def _explain(error: ValidationError, model: type[BaseModel], at: Callable[[KeyPa
         if in_rule and own[0] in RunSettings.model_fields:
             return f"{where}{own[0]} holds for the whole run: move it out of the rule"
         return (
-            f"{where}unknown key {own[0]!r}: did you mean {nearest(str(own[0]), known, 1)}? "
+            f"{where}unknown key {own[0]!r}: {did_you_mean(str(own[0]), known)}"
             f"The keys are: {', '.join(known)}"
         )
     hint = problem["msg"].removeprefix("Value error, ")

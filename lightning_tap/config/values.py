@@ -18,7 +18,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from lightning_tap.errors import nearest
+from lightning_tap.errors import did_you_mean
 
 StageName = Literal["train", "val", "test", "predict", "probe"]
 KindName = Literal[
@@ -62,9 +62,7 @@ def _one_of(literal: Any, **synonyms: str) -> BeforeValidator:
         word = plain_word(str(value)).removeprefix("torch.")
         word = synonyms.get(word, word)
         if word not in choices:
-            raise ValueError(
-                f"did you mean {nearest(word, choices, 1)}? Write one of: {', '.join(choices)}"
-            )
+            raise ValueError(f"{did_you_mean(word, choices)}Write one of: {', '.join(choices)}")
         return word
 
     return BeforeValidator(check)

@@ -150,6 +150,10 @@ class Recording:
                 what += f" of {', '.join(names)}"
             where = "any stage" if tuple(stages) == LOOP_STAGES else ", ".join(stages)
             lines.append(f"  {what}: {where}, {rule.describe()}")
+        if not self.rule_set.rules:
+            lines.append(
+                '  only what you save(). To record layers, give a rule such as layers="**"'
+            )
         _print(lines)
 
     def _print_end(self, seconds: float) -> None:

@@ -161,6 +161,20 @@ def test_with_no_trigger_the_stored_loss_is_searched(path, capsys):
     assert explain(capsys, path).startswith(f"Step 70 of train: the loss is {loss}, which is")
 
 
+def test_two_reasons_for_a_step_are_told_apart(path, capsys):
+    losses = 2 + 0.1 * torch.randn(30, 8)
+    losses[20, 3] = 500
+    with Recorder(nn.Identity(), path, record="loss") as recorder:
+        for of_samples in losses:
+            with recorder.step(of_samples):
+                recorder.save("sample_loss", of_samples)
+                recorder.loss(of_samples.mean())
+    title = explain(capsys, path).splitlines()[0]
+    assert re.fullmatch(
+        r"Step 20 of train: the worst sample's loss [^;]*; the loss is [^;]*", title
+    )
+
+
 def test_noise_is_called_noise_and_many_spikes_are_counted(capsys):
     record_losses("calm", {})
     assert "may be ordinary noise" in explain(capsys, "calm")

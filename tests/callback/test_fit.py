@@ -229,6 +229,11 @@ def test_the_summaries_say_what_where_and_how_much(path, capsys):
     assert not capsys.readouterr().err
 
 
+def test_a_tap_without_rules_says_that_it_records_no_layer(path, capsys):
+    fit(ActivationTap(path))
+    assert "only what you save()" in capsys.readouterr().err
+
+
 def test_the_summaries_keep_off_the_line_of_a_progress_bar(path, capsys):
     with Progress(console=Console(stderr=True, force_terminal=True), auto_refresh=False) as bar:
         bar.add_task("Training")

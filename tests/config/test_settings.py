@@ -24,6 +24,7 @@ from lightning_tap.config.settings import Rule, TapSettings, tap_settings
             {"layers": "a", "record": "outputs"},
             "record='outputs': did you mean 'output'.*input, output",
         ),
+        ({"layers": "a", "record": "activations"}, "record='activations': Write one of: input"),
         ({"layers": "a", "record": []}, "at least one value"),
         ({"record": "output"}, "recording 'output' needs layers"),
         ({"layers": 1.10}, "layers=1.1: put the name in quotes"),
