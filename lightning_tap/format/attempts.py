@@ -56,6 +56,10 @@ class Attempt:
     origin: int = 0
     """The attempt in which its writer, or the writer of its checkpoint, first came to the run."""
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the attempt as the root lists it."""
+        return asdict(self)
+
     @classmethod
     def from_json(cls, given: Mapping[str, Any]) -> "Attempt":
         """Read an entry of the root's list. A key that is added later must be optional here."""
@@ -85,7 +89,7 @@ class Root:
         return {
             "format": FORMAT,
             "run_id": self.run_id,
-            "attempts": [asdict(attempt) for attempt in self.attempts],
+            "attempts": [attempt.to_json() for attempt in self.attempts],
             "checksum": self._checksum(),
         }
 

@@ -100,9 +100,11 @@ class _SigtermHandler:
 
     def _is_stuck(self) -> bool:
         """Wait for the handler. While signals are held, or another has its place, it is not due."""
-        if signal.getsignal(signal.SIGTERM) != self or self._has_run.wait(_HANDLER_SECONDS):
-            return False
-        return signal.getsignal(signal.SIGTERM) == self
+        return self._is_next() and not self._has_run.wait(_HANDLER_SECONDS) and self._is_next()
+
+    def _is_next(self) -> bool:
+        handler: object = signal.getsignal(signal.SIGTERM)
+        return handler is self
 
 
 _guards: list[ExitGuard] = []

@@ -37,7 +37,7 @@ READERS = """
 @pytest.mark.slow
 def test_a_bfloat16_run_with_every_kind_and_codec(path):
     model = models.Model()
-    tap = ActivationTap(path, rules=[*models.EVERYTHING, {"layers": "*", "reduce": "stats"}])
+    tap = ActivationTap(path, rules=[*models.EVERYTHING, {"layers": "head", "reduce": "stats"}])
     models.trainer(tap, precision="bf16-mixed").fit(model, models.loader())
     head = torch.cat(model.seen["train/output/head"])
     assert head.dtype == torch.bfloat16

@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from lightning_tap import DataSaver, Recorder, TapError, open_run
+from lightning_tap import DataSaver, Recorder, TapError, TapWarning, open_run
 from lightning_tap.cli import main
 from tests.support.checks import assert_same, start_python
 from tests.support.steps import assert_whole, step_of
@@ -175,6 +176,7 @@ class Life(RuleBasedStateMachine):
         self.places = (folder / str(number) for number in range(10**6))
         self.path = next(self.places)
         self.saved, self.committed, self.checkpoints, self.ended = [], [], [], []
+        self.job, self.jobs = 0, {}  # for each tensor, the job that saved it
         self.start()
 
     def start(self, resume=None):
@@ -184,6 +186,7 @@ class Life(RuleBasedStateMachine):
     @rule(rows=st.integers(0, 40), width=st.sampled_from([3, 700]), half=st.booleans())
     def save(self, rows, width, half):
         self.saved.append(torch.randn(rows, width, dtype=torch.bfloat16 if half else None))
+        self.jobs[self.saved[-1]] = self.job
         with self.recorder.step():
             self.recorder.save("x", self.saved[-1])
             self.recorder.save("minus", -self.saved[-1])
@@ -191,7 +194,7 @@ class Life(RuleBasedStateMachine):
     @rule(keep=st.booleans())
     def flush(self, keep):
         if keep:
-            self.checkpoints.append((self.recorder.state_dict(), list(self.saved)))
+            self.checkpoints.append((self.recorder.state_dict(), list(self.saved), self.job))
         else:
             self.recorder.flush()
         self.committed = list(self.saved)
@@ -204,11 +207,16 @@ class Life(RuleBasedStateMachine):
             self.saved = self.committed
         self.recorder.close()
         self.ended.append(list(self.saved))
-        state = None
+        state, self.job, warning = None, len(self.ended), nullcontext()
         if checkpoint is not None and self.checkpoints:
-            state, self.saved = self.checkpoints[checkpoint % len(self.checkpoints)]
+            state, earlier, self.job = self.checkpoints[checkpoint % len(self.checkpoints)]
+            if all(self.jobs[tensor] == self.job for tensor in set(self.saved) - set(earlier)):
+                self.saved = earlier
+            else:  # a job supersedes only its own steps
+                warning = pytest.warns(TapWarning, match="that another job recorded")
         self.saved, self.committed = list(self.saved), list(self.saved)
-        self.start(state)
+        with warning:
+            self.start(state)
 
     @invariant()
     def shows_what_was_committed(self):
