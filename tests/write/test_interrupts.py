@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lightning_tap import DataSaver, TapError, open_run
+from lightning_tap import DataSaver, Recorder, TapError, TapWarning, open_run
 from lightning_tap.write import slabs
 from tests.support.checks import assert_same, start_python
 from tests.support.gpu import World
@@ -235,3 +235,23 @@ def test_a_signal_handler_that_flushes_in_the_middle_of_a_record_does_not_hang(
         assert not list(signals)
         eventually(lambda: assert_whole(open_run(path)))
     assert assert_whole(open_run(path)) == 2
+
+
+def test_a_save_from_a_signal_handler_in_the_middle_of_a_record_is_left_out(monkeypatch, path):
+    move, signals = slabs._move_with_gil, iter([signal.SIGUSR1])
+
+    def signalled_move(*arguments):
+        for number in signals:
+            signal.raise_signal(number)
+        move(*arguments)
+
+    monkeypatch.setattr(slabs, "_move_with_gil", signalled_move)
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: recorder.save("inner", torch.zeros(9)))
+    try:
+        with pytest.warns(TapWarning, match="inner is not recorded.*middle of another record"):
+            with Recorder(torch.nn.Identity(), path) as recorder, recorder.step():
+                recorder.save("outer", torch.arange(9))
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert open_run(path).streams == ["train/custom/outer"]
+    assert open_run(path)["train/custom/outer"].read(0).tolist() == list(range(9))
