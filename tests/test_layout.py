@@ -79,7 +79,7 @@ def test_only_the_public_side_of_reading_is_used(layer):
         for file in [*(PACKAGE / "read").glob("*.py"), PACKAGE / "run.py"]
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Attribute) and re.fullmatch("_[a-z].*", node.attr)
-    }
+    } - {"_replace", "_asdict", "_fields", "_make"}  # which are public on a named tuple
     for file in (PACKAGE / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):

@@ -41,7 +41,10 @@ class Tab:
     def settle(self):
         """Wait until nothing is being read, and all is drawn."""
         expect(self.page.locator("progress")).to_have_count(0)
-        self.page.evaluate("async () => { await Bokeh.index.roots[0].ready }")
+        # Bokeh never settles the promise of a chart that is removed while it waits to be painted.
+        self.page.evaluate(
+            "Promise.race([Bokeh.index.roots[0].ready, new Promise(end => setTimeout(end, 1000))])"
+        )
 
     def ask(self, chart, expression):
         """Evaluate JavaScript on a chart's `view`."""
