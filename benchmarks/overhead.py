@@ -1,6 +1,6 @@
 """How much training time each way of recording adds, in one run.
 
-    python benchmarks overhead [--sizes large small] [--chart overhead.png]
+    python benchmarks overhead [--sizes large small]
 
 A small transformer trains on one thread. Every way stores the same tensors: the outputs of its
 layers and their gradients. The ways take turns in each round, and a way's clock stops when its last
@@ -14,7 +14,6 @@ import statistics
 from dataclasses import replace
 
 import torch
-from matplotlib.figure import Figure
 from rig import jobs, ways
 from rig.rounds import Verdicts, compare, let_memory_cool, ratios, show, spread, warm_the_cache
 
@@ -53,44 +52,23 @@ def report(size, job, timings, recorded, verdicts):
         verdicts.note(what(ways.BLOCKING), shares, LARGE_AGAINST_BLOCKING)
 
 
-def draw(results, file):
-    """Draw a bar for each way's median time, with a dot for each round."""
-    figure = Figure(figsize=(9, 2.9), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for axes, (size, timings) in zip(panels, results.items(), strict=True):
-        for label in [label for label in timings if label != ways.NO_RECORDING]:
-            times = ratios(timings[label], timings[ways.NO_RECORDING])
-            color = "tab:orange" if label == ways.TAP else "lightsteelblue"
-            axes.barh(label, statistics.median(times) - 1, left=1, color=color)
-            axes.plot(times, [label] * len(times), "k.", markersize=4)
-        axes.set(title=f"{size.capitalize()} tensors", xlabel="Training time (no recording = 1)")
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.savefig(file, dpi=110)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", nargs="+", choices=JOBS, default=["large"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="by default 20 large ones, or 200 small ones")
-    parser.add_argument("--chart", help="also draw the times in this PNG file")
     parser.add_argument("--warm", action="store_true", help="warm the page cache for each turn")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     verdicts, others = Verdicts(), ways.WAYS.keys() - IN_EVERY_ROUND
     level = warm_the_cache if arguments.warm else let_memory_cool
-    results = {}
     for size in arguments.sizes:
         job = replace(JOBS[size], steps=arguments.steps or JOBS[size].steps)
         measured = compare(
             job, ways.WAYS, arguments.rounds, arguments.folder, seldom=others, level=level
         )
         report(size, job, *measured, verdicts)
-        results[size] = measured[0]
-    if arguments.chart:
-        draw(results, arguments.chart)
     return int(verdicts.missed > 0)
 
 

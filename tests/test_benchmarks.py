@@ -42,7 +42,7 @@ def figures_of(label, text):
 @pytest.mark.parametrize(
     ("command", "rows"),
     [
-        ("overhead --sizes small --steps 2 --rounds 1 --chart chart.png", ["lightning-tap"]),
+        ("overhead --sizes small --steps 2 --rounds 1", ["lightning-tap"]),
         ("steady --sizes small --turns 1", ["lightning-tap", "reduce: moments"]),
         ("reading --scale 0.01 --rounds 1", ["state_dict(step)", "stream[:]"]),
     ],
