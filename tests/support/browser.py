@@ -47,7 +47,8 @@ class Tab:
         )
 
     def ask(self, chart, expression):
-        """Evaluate JavaScript on a chart's `view`."""
+        """Evaluate JavaScript on a chart's `view`, once the chart is there."""
+        self.page.wait_for_function(f"name => !!({_VIEW})(name)", arg=chart, timeout=60_000)
         return self.page.evaluate(f"name => (view => {expression})(({_VIEW})(name))", chart)
 
     def point(self, chart, x, y=None):
