@@ -27,10 +27,18 @@ def rms(values):
 
 def choose(tab, control, option):
     tab.page.locator(f".bk-Select.{control} select").select_option(label=option)
+    wait_for_answer(tab)
 
 
 def slide(tab, control):
     tab.page.locator(f".bk-Slider.{control} .noUi-handle").press("ArrowRight")
+    wait_for_answer(tab)
+
+
+def wait_for_answer(tab):
+    """Let the server redraw, so that the next input goes to the controls as they then are."""
+    tab.page.wait_for_timeout(500)
+    tab.settle()
 
 
 def train(path):
@@ -140,6 +148,7 @@ def test_ranks_calls_axes_and_a_large_tensor(path, visit):
     choose(tab, "rank", "0")
     choose(tab, "columns", "axis3")
     tab.row("large").click()
+    wait_for_answer(tab)
     tab.shows("The largest in magnitude is -10000, at row 77, column 2998. Not finite: 1")
     assert tab.tooltip("tensor", 1237, 452) == ["451, 1234", "NaN"]
     assert tab.color("tensor", 1234, 451) == RED
